@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from lapis_snn._counts import check_count
 from lapis_snn._files import PathLike, as_path
-from lapis_snn.datasets.split import Shape, check_count
+from lapis_snn.datasets.split import Shape
 
 
 def read_image(path: PathLike, shape: Sequence[int]) -> Tensor:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from lapis_snn._counts import check_count
 from lapis_snn._files import PathLike, as_path
 from lapis_snn.datasets.cifar import load_cifar
 from lapis_snn.datasets.digits import load_digits
 from lapis_snn.datasets.events.frames_split import EVENT_SETS, EventFrames
 from lapis_snn.datasets.folder import load_folder
-from lapis_snn.datasets.split import Split, check_count
+from lapis_snn.datasets.split import Split
 
 NAMES = ("digits", "cifar10", "cifar100", "folder", *EVENT_SETS)
 

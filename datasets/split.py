@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -69,13 +68,6 @@ class InMemoryImages(Split):
         rows = torch.as_tensor(indices, dtype=torch.int64)
         images = self._pixels[rows].float().div_(self._white)
         return list(zip(images.unbind(), self.labels[rows].tolist(), strict=True))
-
-
-def check_count(name: str, value: int) -> int:
-    """Refuse anything but a whole number from 1 up."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a whole number from 1 up, got {value!r}")
-    return int(value)
 
 
 def held_out_fifth(labels: NDArray[np.integer]) -> NDArray[np.bool_]:

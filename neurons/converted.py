@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from lapis_snn.functional import decode_ttfs, encode_ttfs
 from lapis_snn.graph import Conv, Encode, Linear, Node, SpikingNetwork
-from lapis_snn.graph.synapses import by_step, pad
+from lapis_snn.graph.synapses import FLOAT64_IS_EXACT_BELOW, by_step, pad
 from lapis_snn.nn.quantizers import check_batch
 from lapis_snn.ops.spiking import reference
 
 # Membranes are whole numbers, so this serves hosts that fire on > and on >= alike.
 THRESHOLD = 0.5
-_FLOAT64_IS_EXACT_BELOW = 2**53
 
 
 @dataclass
@@ -54,7 +53,7 @@ class HostNetwork(nn.Module):
                 f"expected a spiking network, got {type(snn).__name__}; "
                 "for a QNN, pass to_snn(freeze(qnn))"
             )
-        if too_wide := [node.name for node in snn if node.bound >= _FLOAT64_IS_EXACT_BELOW // 2]:
+        if too_wide := [node.name for node in snn if node.bound >= FLOAT64_IS_EXACT_BELOW // 2]:
             raise ValueError(
                 f"the sums of {too_wide[0]} would not be exact in a host's float64; "
                 "use a shorter window or fewer weight bits"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn import functional as F
+from lapis_snn._counts import check_count
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.neurons.dynamics import operations_are_counted
 from lapis_snn.nn.layouts import check_layout, from_tokens, to_tokens
@@ -120,8 +121,7 @@ class SpikeTimeAttention(nn.Module):
 
 
 def check_heads(channels: int, heads: int) -> None:
-    if isinstance(heads, bool) or not isinstance(heads, int) or heads < 1:
-        raise ValueError(f"heads must be a whole number from 1 up, got {heads!r}")
+    check_count("heads", heads)
     if channels < 1 or channels % heads:
         divisors = [str(count) for count in range(1, channels + 1) if channels % count == 0]
         raise ValueError(

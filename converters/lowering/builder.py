@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from lapis_snn.graph.node import Kind, Node
+from lapis_snn.graph.synapses import FLOAT64_IS_EXACT_BELOW
 from lapis_snn.nn.network import unused
 
 N = TypeVar("N", bound=Node)
-
-# Float64 adds integers exactly up to here.
-LARGEST_SUM = 2**53
 
 
 class Builder:
@@ -45,7 +43,7 @@ class Builder:
 
     @staticmethod
     def check_exact(bound: float) -> None:
-        if not bound < LARGEST_SUM:
+        if not bound < FLOAT64_IS_EXACT_BELOW:
             raise ValueError(
                 f"its sums could reach {bound:.3g}, and are exact only below 2^53; use a shorter "
                 "window, or look for a weight, bias or step far out of scale with the rest"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn import graph
+from lapis_snn.converters.axes import per_axis
 from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Signal, as_membrane, summed
 from lapis_snn.converters.lowering.moving import move
@@ -27,7 +28,7 @@ def _max_pool(builder: Builder, name: str, layer: nn.MaxPool2d, x: Signal) -> Co
         along(part, 0, x.shape)
     shape = shape_after(layer, x)
     size, stride, before, dilation = (
-        _per_axis(setting, len(shape) - 1)
+        list(per_axis(setting, len(shape) - 1))
         for setting in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     )
     padding = []
@@ -61,7 +62,7 @@ def _average_pool(builder: Builder, name: str, layer: Any, x: Signal) -> Signal:
             pool: nn.Module = nn.AdaptiveAvgPool1d(shape[axis + 1])
         else:
             size, stride, padding = (
-                _per_axis(setting, len(shape) - 1)[axis]
+                per_axis(setting, len(shape) - 1)[axis]
                 for setting in (layer.kernel_size, layer.stride, layer.padding)
             )
             pool = nn.AvgPool1d(size, stride, padding, layer.ceil_mode, layer.count_include_pad)
@@ -112,8 +113,3 @@ def _in_one_unit(builder: Builder, name: str, held: Held, axis: int) -> Held:
     held = held.narrowed(builder, held.reach.amax(axis - 1, keepdim=True))
     unit = held.weight.amin(axis - 1, keepdim=True) / builder.precision
     return summed(builder, name, [held], unit, uniform(0, held.node.shape))
-
-
-def _per_axis(setting: Any, axes: int) -> list[int]:
-    values = [setting] if isinstance(setting, int) else list(setting)
-    return values * axes if len(values) == 1 else values

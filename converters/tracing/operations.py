@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from lapis_snn.converters.axes import per_axis
 from lapis_snn.nn import wiring
 
 M = TypeVar("M", bound=nn.Module)
@@ -66,9 +67,9 @@ def _convolution(
         weight.shape[1] * groups,
         len(weight),
         tuple(weight.shape[2:]),
-        _per_axis(stride, axes),
-        padding if isinstance(padding, str) else _per_axis(padding, axes),
-        _per_axis(dilation, axes),
+        per_axis(stride, axes),
+        padding if isinstance(padding, str) else per_axis(padding, axes),
+        per_axis(dilation, axes),
         groups,
         bias is not None,
         device="meta",
@@ -134,7 +135,7 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Call:
     axes = _pooled_axes(node, input)
-    settings = (_per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding, dilation))
+    settings = (per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding, dilation))
     pool: Any = (nn.MaxPool1d, nn.MaxPool2d)[axes - 1]
     return Call(pool(*settings, ceil_mode=ceil_mode), [input])
 
@@ -161,7 +162,7 @@ def _average_pool(
 ) -> Call:
     _expect(divisor_override is None, "divisor_override is not supported; multiply the mean")
     axes = _pooled_axes(node, input)
-    settings = (_per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding))
+    settings = (per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding))
     pool: Any = (nn.AvgPool1d, nn.AvgPool2d)[axes - 1]
     return Call(pool(*settings, ceil_mode, count_include_pad), [input])
 
@@ -321,11 +322,6 @@ def _expect_channels(input: Node, axes: int) -> None:
 def _sample_axis(node: Node, axis: int) -> int:
     _expect(axis % _rank(node) != 0, "it mixes the samples of a batch")
     return axis % _rank(node)
-
-
-def _per_axis(setting: Any, axes: int) -> tuple[int, ...]:
-    values = tuple(map(int, setting if isinstance(setting, Sequence) else [setting]))
-    return values * axes if len(values) == 1 else values
 
 
 def _expect(condition: Any, otherwise: str) -> None:

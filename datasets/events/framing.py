@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from lapis_snn._counts import check_count
 from lapis_snn.datasets.events.arrays import Column, Events, SensorSize, check_on_sensor, columns
-from lapis_snn.datasets.split import check_count
 from lapis_snn.functional.coding import check_window
 
 MOST_COUNTS = 2**31

@@ -100,6 +100,7 @@ class FrozenNetwork(nn.Module):
         values: dict[str, Tensor] = {}
         for node in self:
             inputs = [values[name] for name in node.inputs] or [x.detach()]
+            # For each node anew: held across the yield, it would also change the caller's code.
             with torch.autocast(x.device.type, enabled=False):
                 values[node.name] = self._run(node, inputs)
             yield node, values[node.name]

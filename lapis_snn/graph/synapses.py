@@ -11,6 +11,7 @@ from lapis_snn.graph.node import Node
 from lapis_snn.ops.spiking.reference import accumulate
 
 FLOAT32_IS_EXACT_BELOW = 2**24
+FLOAT64_IS_EXACT_BELOW = 2**53
 
 
 class Affine(Node):

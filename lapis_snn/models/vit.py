@@ -3,11 +3,11 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
+from lapis_snn._counts import check_count
 from lapis_snn.nn import (
     InputQuantizer,
     LapisAttention,
@@ -113,7 +113,7 @@ class LapisViT(nn.Module):
 
     def replace_head(self, classes: int) -> None:
         """Put an untrained head for ``classes`` in place, to fine-tune on another task."""
-        self.architecture = replace(self.architecture, classes=_positive("classes", classes))
+        self.architecture = replace(self.architecture, classes=check_count("classes", classes))
         self.head = _head(self.architecture).to(self.output_codes.log_step)
         self.class_names = None
 
@@ -155,7 +155,7 @@ def lapis_vit(
     sides = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
     if len(sides) != 2:
         raise ValueError(f"image_size must be a side or (height, width), got {image_size!r}")
-    height, width = (_positive("image_size", side) for side in sides)
+    height, width = (check_count("image_size", side) for side in sides)
     if patch is None:
         halvings = max(1, math.ceil(math.log2(max(height, width) / _LARGEST_GRID)))
     elif patch in (2, 4, 8, 16, 32, 64):
@@ -164,12 +164,12 @@ def lapis_vit(
         raise ValueError(f"patch must be a power of two in 2..64, got {patch!r}")
     plan = Architecture(
         (height, width),
-        _positive("channels", channels),
-        _positive("classes", classes),
+        check_count("channels", channels),
+        check_count("classes", classes),
         *SIZES[size],
         halvings,
-        _positive("window", window),
-        _positive("weight_bits", weight_bits),
+        check_count("window", window),
+        check_count("weight_bits", weight_bits),
         normalize,
         head,
     )
@@ -223,9 +223,3 @@ def _convolution(
 
 def _named(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
-
-
-def _positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
-    return int(value)

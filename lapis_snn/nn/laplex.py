@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
+from lapis_snn._counts import check_count
 from lapis_snn.functional import laplex
 from lapis_snn.ops.laplex import reference
 from lapis_snn.ops.laplex.checks import checked_temperature
@@ -49,9 +49,9 @@ class LaplexLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = _count("in_features", in_features)
-        self.out_features = _count("out_features", out_features)
-        self.kernels = _count("kernels", kernels)
+        self.in_features = check_count("in_features", in_features)
+        self.out_features = check_count("out_features", out_features)
+        self.kernels = check_count("kernels", kernels)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -163,8 +163,10 @@ class LaplexLinear(nn.Module):
         >>> LaplexLinear.count_sketch(5, 3).to_dense().abs().sum(0).tolist()
         [1.0, 1.0, 1.0, 1.0, 1.0]
         """
-        shape = (_count("in_features", in_features),)
-        buckets = torch.randint(_count("out_features", out_features), shape, generator=generator)
+        shape = (check_count("in_features", in_features),)
+        buckets = torch.randint(
+            check_count("out_features", out_features), shape, generator=generator
+        )
         signs = torch.randint(2, shape, generator=generator) * 2 - 1
         return cls._on_whole_anchors(torch.arange(out_features), buckets, temperature, signs)
 
@@ -178,8 +180,8 @@ class LaplexLinear(nn.Module):
         tensor([[1.0000, 0.5000, 0.2500],
                 [0.5000, 1.0000, 0.5000]])
         """
-        a = torch.arange(_count("out_features", out_features))
-        b = torch.arange(_count("in_features", in_features))
+        a = torch.arange(check_count("out_features", out_features))
+        b = torch.arange(check_count("in_features", in_features))
         return cls._on_whole_anchors(a, b, temperature)
 
     @classmethod
@@ -197,9 +199,3 @@ class LaplexLinear(nn.Module):
         layer.out_scales[0], layer.in_scales[0] = 1.0, signs
         layer.log_temperatures[0] = checked_temperature(temperature, a, b).log()
         return layer
-
-
-def _count(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
-    return int(value)

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lapis_snn._batches import Batches
+from lapis_snn._counts import check_count
 from lapis_snn.nn.heads import reset_neurons
 from lapis_snn.nn.ranking import Ranking, Score
 from lapis_snn.nn.selection import check_keep
@@ -79,8 +79,7 @@ def sweep(
     scores = [score] if isinstance(score, str) or callable(score) else list(score)
     if not keeps or not scores:
         raise ValueError("there is nothing to try; pass at least one keep and one score")
-    if isinstance(seeds, bool) or not isinstance(seeds, Integral) or seeds < 1:
-        raise ValueError(f"seeds must be a whole number from 1 up, got {seeds!r}")
+    check_count("seeds", seeds)
     # If any score needs the head, it must be found and checked.
     neediest = max(scores, key=lambda each: Ranking(each, 0, 0).needs_head)
 

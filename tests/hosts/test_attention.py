@@ -141,7 +141,7 @@ def test_it_compiles(host):
         ({}, (2, 5, 16), "whole window.*stack the steps"),
         ({"layout": "TBCN"}, (4, 2, 5, 16), r"\[T, B, C, N\] with C = 16, got \[4, 2, 5, 16\]"),
         ({"num_heads": 3}, (4, 2, 5, 16), "3 heads; pass one of 1, 2, 4, 8, 16"),
-        ({"num_heads": 0}, (4, 2, 5, 16), "whole number from 1"),
+        ({"num_heads": 0}, (4, 2, 5, 16), "whole number of at least 1"),
         ({}, (1, 2, 5, 16), "no timing; pass at least 2 steps"),
         ({"multi_step": False}, (2, 5, 16), "no timing.*causal=True"),
         ({"tau": 0}, (4, 2, 5, 16), "tau must be positive"),
