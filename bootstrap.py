@@ -28,13 +28,16 @@ def environment(name: str, extras: str) -> Path:
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
     requirements = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + extras.encode()).hexdigest()
     installed = folder / f"installed-{requirements[:12]}"
+    # An environment holds absolute paths, so a copy's would run the original clone's code.
+    if any(mark.read_bytes() not in (b"", bytes(ROOT)) for mark in folder.glob("installed-*")):
+        sys.exit(f"{folder} was made before this clone was moved or copied; delete it, and rerun")
     if not installed.exists():
         print(f"Installing into {folder}; the first time takes some minutes.", file=sys.stderr)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         project = f"{ROOT}[{extras}]" if extras else str(ROOT)
         install = [programs / "python", "-m", "pip", "install", "--quiet", "--editable", project]
         subprocess.run(install, check=True, stdout=sys.stderr)
-        installed.touch()
+        installed.write_bytes(bytes(ROOT))
     return programs
 
 
