@@ -1,23 +1,27 @@
-"""`tiny` on CIFAR-10 with other kinds of attention, on the default recipe.
+"""`tiny` on CIFAR-10 with other kinds of attention and fewer weight bits, on the default recipe.
 
-    python -m benchmarks.studies.ablation --root data --folder runs dot none
+    python -m benchmarks.studies.ablation --root data --folder runs lapis dot none
 
 Only the score between two tokens changes: q, k and v are codes in every variant, and each has a
-learned temperature a head. All start from the same weights and see the same batches.
+learned temperature a head. With one seed, all start from the same weights and see the same batches.
+The stem is one patch embedding, because `tiny`'s own convolutions leave attention little to do.
 """
 
 import argparse
 import dataclasses
+import itertools
 import logging
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from lapis_snn.cli.train import new_model
+from lapis_snn.converters import freeze, to_snn
 from lapis_snn.datasets import Split, load_split
+from lapis_snn.models import LapisViT, lapis_vit
 from lapis_snn.nn import LapisAttention
 from lapis_snn.training import RECIPES, evaluate, train
 
@@ -66,39 +70,62 @@ class NoAttention(LapisAttention):
         return torch.zeros_like(x)
 
 
+class Variant(NamedTuple):
+    attention: type[LapisAttention] = LapisAttention
+    normalize: str = "pow2"
+    weight_bits: int = 8
+
+
 VARIANTS = {
-    "lapis": LapisAttention,
-    "lapis-exact": LapisAttention,
-    "dot": DotProduct,
-    "gaussian": Gaussian,
-    "hamming": Hamming,
-    "none": NoAttention,
+    "lapis": Variant(),
+    "exact": Variant(normalize="exact"),
+    "6-bit": Variant(weight_bits=6),
+    "4-bit": Variant(weight_bits=4),
+    "dot": Variant(DotProduct),
+    "gaussian": Variant(Gaussian),
+    "hamming": Variant(Hamming),
+    "none": Variant(NoAttention),
 }
 
 
-def build(variant: str, data: str, root: str | None) -> tuple[torch.nn.Module, Split]:
-    normalize = "pow2" if variant == "lapis" else "exact"
-    torch.manual_seed(0)
-    model, split = new_model(data, root, dataclasses.replace(RECIPES[data], normalize=normalize))
+def build(variant: Variant, split: Split, seed: int, convolutions: bool = False) -> LapisViT:
+    plan = lapis_vit(
+        "tiny",
+        image_size=split.shape[1:],
+        channels=split.shape[0],
+        classes=len(split.classes),
+        weight_bits=variant.weight_bits,
+        normalize=variant.normalize,
+    ).architecture
+    torch.manual_seed(seed)
+    model = LapisViT(plan if convolutions else dataclasses.replace(plan, stage_depth=0))
     for block in model.blocks:
-        block.attention.__class__ = VARIANTS[variant]
-    return model, split
+        block.attention.__class__ = variant.attention
+    return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="+", choices=VARIANTS)
-    parser.add_argument("--root", required=True)
+    parser.add_argument("--data", choices=("cifar10", "digits"), default="cifar10")
+    parser.add_argument("--root")
     parser.add_argument("--folder", type=Path, required=True, help="for checkpoints")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--convolutions", action="store_true", help="keep the stem of `tiny`")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     args.folder.mkdir(exist_ok=True)
-    for variant in args.variants:
-        model, split = build(variant, "cifar10", args.root)
-        checkpoint = args.folder / f"{variant}.checkpoint"
-        train(model, split, RECIPES["cifar10"], checkpoint=checkpoint, resume=True)
-        score = evaluate(model, load_split("cifar10", args.root, train=False))
-        print(f"{variant}: {score.accuracy:.2%}", flush=True)
+    split, test = (load_split(args.data, args.root, train=part) for part in (True, False))
+    stem = "convolutions" if args.convolutions else "patches"
+
+    for name, seed in itertools.product(args.variants, args.seeds):
+        model = build(VARIANTS[name], split, seed, args.convolutions)
+        checkpoint = args.folder / f"{args.data}-{stem}-{name}-{seed}.checkpoint"
+        train(model, split, RECIPES["cifar10"], seed=seed, checkpoint=checkpoint, resume=True)
+        line = f"{name}, seed {seed}: QNN {evaluate(model, test).accuracy:.2%}"
+        if VARIANTS[name].attention is LapisAttention:
+            line += f", SNN {evaluate(to_snn(freeze(model)), test).accuracy:.2%}"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

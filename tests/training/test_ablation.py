@@ -1,12 +1,18 @@
+import re
+
 import pytest
 import torch
 
 from benchmarks.studies import ablation
+from lapis_snn.datasets import load_split
+
+
+def build(variant):
+    return ablation.build(ablation.VARIANTS[variant], load_split("digits", train=False), seed=0)
 
 
 def attention_of(variant):
-    model, _ = ablation.build(variant, "digits", None)
-    return model.blocks[0].attention
+    return build(variant).blocks[0].attention
 
 
 def mixed_by(scores, layer, v):
@@ -34,3 +40,27 @@ def test_the_other_distances_are_cdists(qkv, variant, power, spread):
     distances = torch.cdist(q, k, p=power) ** max(power, 1)
     expected = mixed_by(-distances / spread, layer, v)
     torch.testing.assert_close(layer._attend(q, k, v, None), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ablation.VARIANTS)
+def test_every_variant_starts_from_the_same_weights(variant):
+    expected = build("lapis").state_dict()
+    torch.testing.assert_close(build(variant).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_without_attention_no_token_hears_of_another():
+    tokens = torch.randn(1, 16, 64)
+    changed = torch.cat([tokens[:, :1], -tokens[:, 1:]], 1)
+    for variant, alone in (("none", True), ("lapis", False)):
+        blocks = build(variant).blocks.eval()
+        assert torch.equal(blocks(tokens)[:, 0], blocks(changed)[:, 0]) == alone
+
+
+def test_the_study_trains_and_scores_as_an_snn_what_converts(tmp_path, monkeypatch, capsys):
+    arguments = ["4-bit", "hamming", "--data", "digits", "--seeds", "0", "--folder", str(tmp_path)]
+    monkeypatch.setattr("sys.argv", ["ablation", *arguments])
+    ablation.main()
+    lapis, hamming = capsys.readouterr().out.splitlines()
+    assert "SNN" in lapis and "SNN" not in hamming
+    # Chance is 10%.
+    assert all(float(score) > 30 for score in re.findall(r"([\d.]+)%", lapis + hamming))

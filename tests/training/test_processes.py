@@ -3,27 +3,45 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 
 from lapis_snn import load
 from lapis_snn.datasets import load_split
 
 
-def test_two_processes_train_one_model_and_score_each_sample_once(tmp_path):
+def launch(folder, machines):
+    """Start a torchrun for each machine, on loopback, and give what they print together."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={machines}"]
+    torchrun += [f"--nproc-per-node={2 // machines}", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={port}", Path(__file__).with_name("two_processes.py")]
     arguments = "train --data digits --limit 101 --epochs 2 --averaging 0.9 --out qnn --json"
-    output = subprocess.check_output(
-        [*torchrun, Path(__file__).with_name("two_processes.py"), *arguments.split()],
-        cwd=tmp_path,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        timeout=300,
-    )
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+    def run(machine):
+        return subprocess.check_output(
+            [*torchrun, *arguments.split()],
+            cwd=folder,
+            env=env | {"PET_NODE_RANK": str(machine)},
+            timeout=300,
+        )
+
+    with ThreadPoolExecutor(machines) as pool:
+        return b"".join(pool.map(run, range(machines)))
+
+
+@pytest.mark.parametrize("machines", [1, 2])
+def test_two_processes_train_one_model_and_score_each_sample_once(machines, tmp_path):
+    output = launch(tmp_path, machines)
 
     first, second = (torch.load(tmp_path / f"notes-{rank}.pt") for rank in (0, 1))
     for weights in (second["weights"], load(tmp_path / "qnn").state_dict()):
