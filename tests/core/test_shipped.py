@@ -14,7 +14,7 @@ def test_the_shipped_model_classifies_cifar_as_an_snn(data_root):
     snn = to_snn(integer_net)
     assert qnn.class_names == images.classes
     # Three standard errors of 300 images below its card's figure.
-    assert evaluate(snn, images).accuracy > 0.83
+    assert evaluate(snn, images).accuracy > 0.855
     assert verify(integer_net, snn, batches(take(images, 20))).mismatches == 0
 
 
