@@ -121,7 +121,7 @@ class _Form:
         if isinstance(model, FrozenNetwork):
             self.sources = {node.name: node.inputs for node in model}
         elif isinstance(model, QuantizedNetwork):
-            self.sources = dict(zip(model.names, model.inputs, strict=True))
+            self.sources = {name: inputs for name, _, inputs in model.running}
 
     def run(self, x: Inputs) -> Iterator[_Value]:
         x = self._fitted(x)

@@ -12,6 +12,7 @@ from lapis_snn._counts import check_count
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.graph.cost import Cost, Work, signed_bits
 from lapis_snn.neurons.dynamics import operations_are_counted
+from lapis_snn.nn.converted_attention import one_hot
 from lapis_snn.nn.layouts import check_layout, from_tokens, to_tokens
 
 
@@ -95,6 +96,12 @@ class SpikeTimeAttention(nn.Module):
         if v.is_floating_point():
             currents = currents.to(v.dtype)
         return from_tokens(currents, self.layout, shape)
+
+    def _received(self, q: Tensor, k: Tensor) -> Tensor:
+        """The weight ``[B, M]`` that each key gets in a window, over all heads and queries."""
+        steps, (q, k) = len(q), (_running_latencies(self._split_heads(x))[-1] for x in (q, k))
+        weights = self._mix(q, k, one_hot(k[:, 0], self.heads)[None], steps, None)[0]
+        return (weights / weights.sum(3, keepdim=True)).sum((1, 2))
 
     def _split_heads(self, spikes: Tensor) -> Tensor:
         """View spikes as ``[T, B, heads, N, channels]``."""

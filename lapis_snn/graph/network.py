@@ -54,6 +54,12 @@ class NodeList(nn.Module):
     def __iter__(self) -> Iterator[Node]:
         return iter(self.detour or self.nodes)  # type: ignore[arg-type]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """``.to()`` also moves what only the detour holds."""
+        for node in self.detour or ():
+            node._apply(fn)
+        return super()._apply(fn, recurse)
+
     def __getitem__(self, name: str) -> Node:
         for node in self:
             if node.name == name:

@@ -85,6 +85,9 @@ class Node(nn.Module):
         """The node in the integer network."""
         raise NotImplementedError
 
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.on_codes(*inputs)
+
     def on_spikes(self, neurons: ModuleType, *inputs: Any) -> Tensor:
         """The node in the spiking network; ``neurons`` is a module of `lapis_snn.ops.spiking`."""
         raise NotImplementedError

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.functional import lapis_attention
-from lapis_snn.nn.converted_attention import join_heads, split_heads
+from lapis_snn.nn.converted_attention import counting, join_heads, one_hot, split_heads
 from lapis_snn.nn.quantizers import Quantizer
 from lapis_snn.nn.tokens import Projection
 
@@ -67,7 +67,12 @@ class LapisAttention(nn.Module):
         return self.log_tau.exp()
 
     def forward(
-        self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        sizes: Tensor | None = None,
     ) -> Tensor:
         """Let the tokens ``x`` attend to ``context``, or to each other.
 
@@ -75,14 +80,23 @@ class LapisAttention(nn.Module):
             x: ``[B, N, dim]``.
             context: ``[B, M, dim]``.
             mask: Booleans that broadcast to ``[B, heads, N, M]``; True attends.
+            sizes: For keys that are merged tokens, how many each holds; ``[B, M]``.
         """
         x = self._read(x, "x")
         context = x if context is None else self._read(context, "context")
-        q = split_heads(self.timing_codes.codes(self.query(x)), self.heads)
-        k = split_heads(self.timing_codes.codes(self.key(context)), self.heads)
+        q, k = self._timed(self.query, x), self._timed(self.key, context)
         v = split_heads(self.value_codes(self.value(context)), self.heads)
-        mixed = join_heads(self._attend(q, k, v, mask))
-        return self.output(self.value_codes(mixed))
+        mixed = counting(lambda values: self._attend(q, k, values, mask), v, sizes, self.normalize)
+        return self.output(self.value_codes(join_heads(mixed)))
+
+    def weights(self, x: Tensor, context: Tensor) -> Tensor:
+        """What each token of ``x`` gives each of ``context``, ``[B, heads, N, M]``."""
+        q = self._timed(self.query, self._read(x, "x"))
+        k = self._timed(self.key, self._read(context, "context"))
+        return self._attend(q, k, one_hot(context, self.heads), None)
+
+    def _timed(self, projection: Projection, tokens: Tensor) -> Tensor:
+        return split_heads(self.timing_codes.codes(projection(tokens)), self.heads)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return lapis_attention(q, k, v, self.tau, normalize=self.normalize, mask=mask)

@@ -1,7 +1,8 @@
 """What `quantize` puts in the place of softmax attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -64,16 +65,30 @@ class ConvertedAttention(nn.Module):
         return self.masking.padding
 
     def forward(
-        self, queries: Tensor, keys: Tensor, v: Tensor, tokens: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        v: Tensor,
+        tokens: Tensor | None = None,
+        *,
+        sizes: Tensor | None = None,
     ) -> Tensor:
-        """Each is ``[B, tokens, features]``, or ``[B, groups, tokens, features]``."""
+        """Each is ``[B, tokens, features]``, or ``[B, groups, tokens, features]``.
+
+        A key that is merged counts ``sizes`` times.
+        """
         parts = self.query(queries), self.key(keys), v - self.value_mean
         q, k, centred = (x.flatten(0, -3) for x in parts)
-        mixed = self.attend(q, k, centred, self.masking(v, tokens))
+        mix = partial(self.attend, q, k, added=self.masking(v, tokens))
+        mixed = counting(mix, split_heads(centred, self.heads), sizes, self.normalize)
         return join_heads(mixed).unflatten(0, v.shape[:-2]) + self.value_mean
 
+    def weights(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """What each query gives each key, ``[B, heads, N, M]``."""
+        return self.attend(self.query(queries), self.key(keys), one_hot(keys, self.heads), None)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
-        """Round q and k, and give the mixed values of each head."""
+        """Round q and k, and mix the values ``[B, heads, M, C]``."""
         raise NotImplementedError
 
     def _add_codes(self) -> None:
@@ -98,7 +113,7 @@ class DistanceAttention(ConvertedAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
         q, k = (split_heads(self.timing_codes.codes(x), self.heads) for x in (q, k))
-        return mix_by_distance(q, k, split_heads(v, self.heads), self.tau, self.normalize, added)
+        return mix_by_distance(q, k, v, self.tau, self.normalize, added)
 
 
 class DotAttention(ConvertedAttention):
@@ -109,7 +124,7 @@ class DotAttention(ConvertedAttention):
         self.key_codes = Quantizer(self.window, channels=(self.width,))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
-        q, k, v = (split_heads(x, self.heads) for x in (self.query_codes(q), self.key_codes(k), v))
+        q, k = (split_heads(x, self.heads) for x in (self.query_codes(q), self.key_codes(k)))
         if self.normalize == "exact":
             return nn.functional.scaled_dot_product_attention(q, k, v, added, scale=1.0)
         weights = (q @ k.mT + (0 if added is None else added)).softmax(3)
@@ -129,6 +144,25 @@ def mix_by_distance(
     return (
         weights if normalize == "exact" else _by_power_of_two(weights, scores.logsumexp(3, True))
     ) @ v
+
+
+def counting(
+    mix: Callable[[Tensor], Tensor], v: Tensor, sizes: Tensor | None, normalize: str
+) -> Tensor:
+    """``mix(v)``, as if each key were there ``sizes`` ``[B, M]`` times."""
+    if sizes is None:
+        return mix(v)
+    # One more channel, of ones, shows how much each row's total has grown.
+    mixed = mix(nn.functional.pad(v, (0, 1), value=1) * sizes[:, None, :, None].to(v))
+    total = mixed[..., -1:]
+    weighted = mixed[..., :-1] / total
+    return weighted if normalize == "exact" else _by_power_of_two(weighted, total.log())
+
+
+def one_hot(keys: Tensor, heads: int) -> Tensor:
+    """Values for ``[B, M, C]`` keys whose mixture is the weights themselves."""
+    eye = torch.eye(keys.shape[1], dtype=keys.dtype, device=keys.device)
+    return eye.expand(len(keys), heads, -1, -1)
 
 
 def _by_power_of_two(weights: Tensor, log_total: Tensor) -> Tensor:

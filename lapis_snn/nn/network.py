@@ -32,8 +32,10 @@ class QuantizedNetwork(nn.Module):
         signature: Which layers read the inputs and give the results. By default the first reads
             one tensor, and the last gives one.
         preprocessing: How a photograph becomes an input, if known.
+        detour: While `apply_uncert` is on the network, the layers that run in place of ``layers``.
     """
 
+    detour: list[Layer] | None = None
     preprocessing: Any = None
 
     def __init__(
@@ -54,6 +56,17 @@ class QuantizedNetwork(nn.Module):
     def layers(self) -> list[Layer]:
         return [Layer(*row) for row in zip(self.names, self.steps, self.inputs, strict=True)]
 
+    @property
+    def running(self) -> list[Layer]:
+        """The layers that `trace` runs."""
+        return self.detour or self.layers
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """``.to()`` also moves what only the detour holds."""
+        for layer in self.detour or ():
+            layer.module._apply(fn)
+        return super()._apply(fn, recurse)
+
     def __getitem__(self, name: str) -> nn.Module:
         if name not in self.names:
             raise KeyError(f"there is no layer {name!r}; print the network to see the names")
@@ -68,7 +81,7 @@ class QuantizedNetwork(nn.Module):
 
     def trace(self, x: Inputs) -> Iterator[tuple[str, Tensor]]:
         """Run the layers in order, and yield each one's name with its output."""
-        layers, batches = self.layers, self.signature.by_layer(x)
+        layers, batches = self.running, self.signature.by_layer(x)
         last_reader = {source: layer.name for layer in layers for source in layer.inputs}
         values: dict[str, Tensor] = {}
         for name, module, inputs in layers:

@@ -20,7 +20,7 @@ from lapis_snn.storage import container
 from lapis_snn.storage.layers import build_layers, describe_layers, with_tuples
 from lapis_snn.storage.limits import Refused, WithinTheFile
 from lapis_snn.storage.trial import check_runs, count_logits
-from lapis_snn.uncert.convert_and_save import check_unpruned
+from lapis_snn.uncert.convert_and_save import describe_pruning, take_pruning
 
 _FROZEN = {"integer": IntegerNetwork, "spiking": SpikingNetwork}
 _SHIPPED = Path(__file__).parent.parent / "models"
@@ -29,15 +29,16 @@ _SHIPPED = Path(__file__).parent.parent / "models"
 def save(model: nn.Module, path: PathLike) -> None:
     """Write a QNN, integer network or SNN to one safetensors file.
 
-    The file holds no code and no import path. If writing fails, an older file stays as it was.
+    The file holds no code and no import path. If `apply_uncert` is on the model, it is on the
+    loaded one too. If writing fails, an older file stays as it was.
     """
     save_with_notes(model, path, {})
 
 
 def save_with_notes(model: nn.Module, path: PathLike, notes: dict[str, Any]) -> None:
     """`save`, with further keys in the description, which `load` passes over."""
-    check_unpruned(model)
-    description = notes | _describe(model)
+    pruning, heads = describe_pruning(model)
+    description = notes | _describe(model) | pruning
     twin = model
     if description["kind"] not in _FROZEN:
         twin = _untrained(description).eval()
@@ -46,7 +47,7 @@ def save_with_notes(model: nn.Module, path: PathLike, notes: dict[str, Any]) -> 
     description["class_names"] = None if names is None else _one_name_a_logit(names, twin)
     if preprocessing := getattr(model, "preprocessing", None):
         description["preprocessing"] = dataclasses.asdict(preprocessing)
-    container.write(path, description, model.state_dict())
+    container.write(path, description, model.state_dict() | heads)
 
 
 def load(path_or_name: PathLike) -> Any:
@@ -60,9 +61,11 @@ def load(path_or_name: PathLike) -> Any:
     if description.get("kind") == "checkpoint":
         raise ValueError(f"{path} is a training checkpoint; finish the run with train --resume")
     try:
+        prune = take_pruning(description, tensors)
         with WithinTheFile(tensors):
             model = _build(description, tensors)
         check_runs(model.eval(), description.get("class_names"))
+        prune(model)
         if "preprocessing" in description:
             model.preprocessing = Preprocessing(**with_tuples(description["preprocessing"]))  # type: ignore[assignment]
     except Refused as error:
@@ -92,9 +95,10 @@ def _find(path_or_name: PathLike) -> Path:
 
 def _describe(model: nn.Module) -> dict[str, Any]:
     if isinstance(model, IntegerNetwork | SpikingNetwork):
-        if foreign := [node.name for node in model if type(node) not in NODE_TYPES]:
+        own: Any = model.nodes
+        if foreign := [node.name for node in own if type(node) not in NODE_TYPES]:
             raise ValueError(f"no saved network can hold the nodes {', '.join(foreign)}")
-        nodes = [{"type": type(node).__name__, "settings": node.settings()} for node in model]
+        nodes = [{"type": type(node).__name__, "settings": node.settings()} for node in own]
         return {
             "kind": "spiking" if isinstance(model, SpikingNetwork) else "integer",
             "nodes": nodes,

@@ -62,7 +62,7 @@ class Student(nn.Module):
         with torch.no_grad():
             wanted, features = self._lesson(x) if self._lesson else ([], {})
         outputs, errors, spikes, neurons = {}, [], [], 0
-        for layer, (name, value) in zip(self.qnn.steps, self.qnn.trace(x), strict=True):
+        for (_, layer, _), (name, value) in zip(self.qnn.running, self.qnn.trace(x), strict=True):
             if name in self.qnn.signature.outputs:
                 outputs[name] = value
             if name in features:

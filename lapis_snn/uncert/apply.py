@@ -1,24 +1,33 @@
 """Putting Uncert on a model."""
 
 import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.uncert.heads import TokenHead
 from lapis_snn.nn.uncert.ranking import Ranking, Score
 from lapis_snn.nn.uncert.selection import check_grid
 from lapis_snn.uncert.find_blocks import Blocks
-from lapis_snn.uncert.frozen.prune import DetourHandle
-from lapis_snn.uncert.handle import Handle, Settings, find_handle
+from lapis_snn.uncert.graphs.handle import DetourHandle
+from lapis_snn.uncert.handle import Handle, Keep, Settings, find_handle
 from lapis_snn.uncert.place_hooks import Heads, hook_blocks
 
 logger = logging.getLogger("lapis_snn")
 
 
+class UnseenTokensWarning(UserWarning):
+    """A head is asked about tokens of a kind that it was never trained on."""
+
+
 def apply_uncert(
     model: nn.Module,
-    keep: float = 0.8,
+    keep: Keep = 0.8,
     *,
     mode: str = "prune",
     score: Score = "uncert",
@@ -31,22 +40,27 @@ def apply_uncert(
     seed: int | None = None,
     example: Tensor | None = None,
 ) -> Handle:
-    """Send only the tokens about which the classifier is most uncertain through a model's blocks.
+    """Send only some tokens through a transformer's blocks, with no training.
 
-    The model changes in place, but its weights and ``state_dict`` do not. A `lapis_vit`, frozen
-    or not, needs no more arguments. Any other spiking transformer is run once, without leaving a
-    trace, to find whichever of ``blocks``, ``head`` and ``layout`` is not given.
+    The model changes in place, but its weights and ``state_dict`` do not. A one-spike network, in
+    any of its three forms, needs no more arguments, and its class and register tokens always stay.
+    A host's spiking transformer is run once, without leaving a trace, to find whichever of
+    ``blocks``, ``head`` and ``layout`` is not given.
 
     Args:
         model: A trained transformer.
-        keep: The share of tokens that go through each of the blocks, in (0, 1].
-        mode: ``"prune"``, or ``"merge"`` to join each other token to its nearest kept one.
-        score: ``"uncert"``; its ``"mean"`` or ``"std"`` alone; ``"firing_rate"``; ``"random"``;
-            or a function of ``(tokens)`` or ``(tokens, logits)``, which turns ``[T, B, N, C]``
-            and ``[T, B, N, classes]`` into ``[B, N]``. The highest scores are kept.
+        keep: The share of tokens that go through each of the blocks, in (0, 1]; or one a block.
+        mode: ``"prune"``, or ``"merge"`` to join each other token to a kept one: in a one-spike
+            network that with the nearest spike times, and in a host's the nearest on the grid.
+        score: ``"uncert"``, the classifier's uncertainty; its ``"mean"`` or ``"std"`` alone;
+            ``"attention"``, from the class token or else from all; ``"difference"`` from the
+            neighbours in space and time; ``"firing_rate"``; ``"random"``; or a function of
+            ``(tokens)`` or ``(tokens, logits)``, which turns ``[T, B, N, C]`` and
+            ``[T, B, N, classes]`` into ``[B, N]``. The highest scores are kept.
         blocks: Modules, names or numbers, or ``"all"``. By default, the last half. A block that
             needs the whole grid is left alone, and listed in ``handle.skipped``.
-        head: Turns a token's channels into logits. A list gives each block its own.
+        head: Turns a token's channels into logits. A list gives each block its own, as does the
+            result of `fit_heads`.
         layout: Of a block's input: ``"TBNC"``, ``"TBCN"``, ``"TBCHW"``, or a QNN's ``"BNC"``.
         lam: The weight of the uncertainty's standard deviation over the steps.
         restore: Whether the other tokens return to their places after each block. If not, they
@@ -65,8 +79,41 @@ def apply_uncert(
     [8, 8, 8]
     >>> handle.remove()
     """
-    ranking = Ranking(score, lam, torch.initial_seed() if seed is None else seed)
-    settings = Settings(keep, mode, bool(restore), ranking)
+    seed = torch.initial_seed() if seed is None else seed
+    handle = put_on(
+        model, keep, mode, score, blocks, head, lam, restore, seed, layout, grid, example
+    )
+    logger.info("%s", repr(handle).partition("\n")[0])
+    for name, reason in handle.skipped.items():
+        logger.warning("Uncert left %s alone: %s", name, reason)
+    if handle._settings.ranking.needs_head and handle._unseen_by_head:
+        warnings.warn(
+            "this model's head has only ever read its class token, so its uncertainty about other "
+            'tokens means little; pass score="attention", or head=fit_heads(model, batches)',
+            UnseenTokensWarning,
+            stacklevel=2,
+        )
+    return handle
+
+
+def put_on(
+    model: nn.Module,
+    keep: Keep,
+    mode: str,
+    score: Score,
+    blocks: Blocks,
+    head: Heads,
+    lam: float,
+    restore: bool,
+    seed: int,
+    layout: str | None = None,
+    grid: tuple[int, int] | None = None,
+    example: Tensor | None = None,
+) -> Handle:
+    """`apply_uncert`, in silence."""
+    given: Any = head if isinstance(head, Mapping) else {}
+    fitted = {name: x for name, x in given.items() if isinstance(x, TokenHead)}
+    settings = Settings(keep, mode, bool(restore), Ranking(score, lam, seed), fitted)
     check_grid(grid)
     if example is not None and not isinstance(example, Tensor):
         raise ValueError(f"example must be one batch of inputs, got {type(example).__name__}")
@@ -77,14 +124,12 @@ def apply_uncert(
             "Uncert is on this model already; set handle.keep, or call handle.remove() first. "
             "lapis_snn.uncert.find_handle(model) gives the handle"
         )
-    handle: Handle
-    if not isinstance(model, FrozenNetwork):
-        handle = hook_blocks(model, settings, blocks, head, layout, grid, example)
-    elif head is None and layout is None and grid is None:
-        handle = DetourHandle(model, settings, blocks)
-    else:
-        raise ValueError("a frozen network has its own head, layout and grid; leave them out")
-    logger.info("Uncert keeps %g of the tokens in %s", handle.keep, ", ".join(handle.blocks))
-    for name, reason in handle.skipped.items():
-        logger.warning("Uncert left %s alone: %s", name, reason)
-    return handle
+    unaided = layout is None and grid is None and (head is None or 0 < len(fitted) == len(given))
+    if unaided and isinstance(model, QuantizedNetwork | FrozenNetwork):
+        return DetourHandle(model, settings, blocks)
+    if isinstance(model, FrozenNetwork):
+        raise ValueError(
+            "a frozen network has its own head, layout and grid; leave them out, or pass "
+            "head=fit_heads(model, batches)"
+        )
+    return hook_blocks(model, settings, blocks, head, layout, grid, example)

@@ -1,31 +1,28 @@
 """What becomes of Uncert when a model is converted or saved: it follows, or it is refused."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from lapis_snn._copies import Model, copy_of
 from lapis_snn.graph.runner import FrozenNetwork
-from lapis_snn.uncert.frozen.prune import DetourHandle, check_frozen
-from lapis_snn.uncert.handle import find_handle
-from lapis_snn.uncert.hooks import HookHandle
+from lapis_snn.nn.uncert.heads import TokenHead
+from lapis_snn.uncert.apply import put_on
+from lapis_snn.uncert.graphs.handle import DetourHandle
+from lapis_snn.uncert.handle import Handle, find_handle
 
 Network = TypeVar("Network", bound=FrozenNetwork)
+
+_PREFIX = "uncert."
 
 
 def unpruned_copy(model: Model) -> tuple[Model, Callable[[Network], Network]]:
     """A copy of ``model`` without Uncert, and what puts the same Uncert on its frozen form."""
     model = copy_of(model)
-    handle = find_handle(model)
+    handle = _following(model, "a frozen network")
     if handle is None:
         return model, lambda network: network
-    check_frozen(handle._settings)
-    if isinstance(handle, HookHandle) and not handle._found_unaided:
-        raise ValueError(
-            "a frozen network is scored by its own head, so this Uncert cannot follow it; "
-            "call handle.remove() first"
-        )
     handle.remove()
 
     def prune(network: Network) -> Network:
@@ -35,9 +32,48 @@ def unpruned_copy(model: Model) -> tuple[Model, Callable[[Network], Network]]:
     return model, prune
 
 
-def check_unpruned(model: nn.Module) -> None:
-    if isinstance(model, nn.Module) and find_handle(model):
+def describe_pruning(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What a file holds of a model's Uncert: the arguments that put it on, and any fitted heads."""
+    handle = _following(model, "a file") if isinstance(model, nn.Module) else None
+    if handle is None:
+        return {}, {}
+    settings, ranking = handle._settings, handle._settings.ranking
+    if callable(ranking.score):
         raise ValueError(
-            "Uncert is on this model, and a file holds no pruning; call handle.remove() first "
+            "a file holds no code, and so no score of your own; call handle.remove() first "
             "(lapis_snn.uncert.find_handle(model) gives it), and apply_uncert again after load"
         )
+    arguments = {"keep": handle.keep, "blocks": handle.blocks}
+    arguments |= {"mode": settings.mode, "restore": settings.restore}
+    arguments |= {"score": ranking.score, "lam": float(ranking.lam), "seed": int(ranking.seed)}
+    tensors = {
+        f"{_PREFIX}{name}.{part}": x
+        for name, head in settings.heads.items()
+        for part, x in head.state_dict().items()
+    }
+    return {"uncert": arguments}, tensors
+
+
+def take_pruning(
+    description: dict[str, Any], tensors: dict[str, Tensor]
+) -> Callable[[nn.Module], object]:
+    """Take the heads out of a file's ``tensors``, and give what puts its Uncert on the model."""
+    if "uncert" not in description:
+        return lambda model: None
+    arguments = description["uncert"]
+    heads = {
+        name: TokenHead(*(tensors.pop(f"{_PREFIX}{name}.{part}") for part in ("weight", "bias")))
+        for name in arguments["blocks"]
+        if f"{_PREFIX}{name}.weight" in tensors
+    }
+    return lambda model: put_on(model, **arguments, head=heads or None)
+
+
+def _following(model: nn.Module, target: str) -> Handle | None:
+    handle = find_handle(model)
+    if handle and not handle._follows:
+        raise ValueError(
+            f"{target} is scored by its own head, or by those of fit_heads, so this Uncert cannot "
+            "follow it; call handle.remove() first (lapis_snn.uncert.find_handle(model) gives it)"
+        )
+    return handle

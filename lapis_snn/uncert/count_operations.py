@@ -8,6 +8,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from lapis_snn import energy
+from lapis_snn._batches import take_samples
 from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 
 _SAMPLES_COUNTED = 64
@@ -22,7 +23,11 @@ def count_operations(
 ) -> float:
     """The count for a sample, in `unit_of`, from a batch of ``samples``."""
     if isinstance(model, IntegerNetwork | SpikingNetwork):
-        return sum(energy.estimate(model, [inputs[:_SAMPLES_COUNTED]]).total.operations.values())
+        return sum(
+            energy.estimate(
+                model, [take_samples(inputs, slice(_SAMPLES_COUNTED))]
+            ).total.operations.values()
+        )
 
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -1,7 +1,4 @@
-"""The sum of ``softplus(scale * sums + bias)`` over the classes, which lie in a vector's lanes.
-
-Both kernels round alike, so equal sums give equal evidence, bit for bit.
-"""
+"""The sum of ``softplus(logits)`` over the classes, after each step in which spikes arrive."""
 
 import math
 from typing import Any
@@ -16,7 +13,6 @@ from lapis_snn.ops.vector import (
     LANES,
     exp2_product,
     fma,
-    load,
     magnitude,
     row,
     set_row,
@@ -26,43 +22,41 @@ from lapis_snn.ops.vector import (
 )
 
 _TOKENS_A_THREAD = 256
-_VALUES_A_THREAD = 2**17
-_ROWS = 64
 # Minimax fit of log(1 + x) = x * p(x) on [0, 1], highest power first. Absolute error 3e-7.
 _LOG1P = (0.01076432, -0.05514455, 0.13467367, -0.22589745, 0.32824202, -0.49947176, 0.99998114)
 _MINUS_LOG2_E = -math.log2(math.e)
 
 
-def evidence(sums: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    """Dense rows ``[tokens, classes] -> [tokens]``, with a ``scale`` and ``bias`` a class."""
-    found = torch.zeros(len(sums), dtype=torch.float32)
-    arrays = sums.float().cpu().numpy(), *_readout(scale, bias), found.numpy()
-    parallel_for(_of_sums, len(sums), *arrays, grain=_TOKENS_A_THREAD)
-    return found
-
-
-def running_evidence(
-    times: Tensor, weights: Tensor, scale: Tensor, bias: Tensor, window: int
-) -> Tensor:
-    """The evidence ``[window, tokens]`` in the membranes that spikes charge, after each step.
+def running_evidence(times: Tensor, weights: Tensor, bias: Tensor, window: int) -> Tensor:
+    """The evidence ``[window, tokens]`` in floats. The classes lie in a vector's lanes.
 
     Args:
         times: Spike steps ``[tokens, channels]`` in uint8; ``window`` or more is silence.
-        weights: ``[channels, classes]``. Whole numbers add exactly, up to 2^24.
+        weights: ``[channels, classes]``.
     """
     found = torch.zeros(len(times), window, dtype=torch.float32)
-    arrays = times.contiguous().numpy(), _strips(weights), *_readout(scale, bias), found.numpy()
+    # Lanes past the last class get a logit that gives no evidence.
+    head = _strips(weights), _strips(bias[None], fill=-math.inf)
+    arrays = times.contiguous().numpy(), *head, found.numpy()
     parallel_for(_of_spikes, len(times), *arrays, grain=_TOKENS_A_THREAD)
     return found.T
 
 
-def spike_times(x: Tensor, reciprocal_step: float, zero_point: int, window: int) -> Tensor:
-    """``window`` minus a `Quantizer`'s codes of float32 ``x``, in uint8 and in one pass."""
-    times = torch.empty(x.shape, dtype=torch.uint8)
-    grid = (np.float32(value) for value in (reciprocal_step, zero_point, window))
-    arrays = x.detach().reshape(-1).numpy(), times.view(-1).numpy()
-    parallel_for(_round, x.numel(), *arrays, *grid, grain=_VALUES_A_THREAD)
-    return times
+def integer_evidence(
+    times: Tensor,
+    window: int,
+    weight: Tensor,
+    gains: Tensor,
+    offsets: Tensor,
+    shift: int,
+    bend: Tensor,
+) -> Tensor:
+    """The evidence ``[tokens, window]`` as `integer_uncertainty.of_each_step` defines it."""
+    found = torch.zeros(len(times), window, dtype=torch.int64)
+    head = (x.contiguous().numpy() for x in (weight.T, gains, offsets, bend))
+    arrays = times.contiguous().numpy(), *head, shift, found.numpy()
+    parallel_for(_in_integers, len(times), *arrays, grain=_TOKENS_A_THREAD)
+    return found
 
 
 def _strips(matrix: Tensor, fill: float = 0) -> ndarray:
@@ -73,67 +67,49 @@ def _strips(matrix: Tensor, fill: float = 0) -> ndarray:
     return np.ascontiguousarray(padded.reshape(rows, -1, LANES).swapaxes(0, 1))
 
 
-def _readout(scale: Tensor, bias: Tensor) -> tuple[ndarray, ndarray]:
-    """Lanes past the last class get a logit that gives no evidence."""
-    return _strips(scale[None]), _strips(bias[None], fill=-math.inf)
-
-
 @kernel
-def _round(
-    start: int, stop: int, x: ndarray, times: ndarray, factor: float, offset: float, window: float
-) -> None:
-    x, times = x[start:stop], times[start:stop]
-    for index in range(len(x)):
-        level = np.floor(x[index] * factor + np.float32(0.5)) + offset
-        level = level if level > 0 else np.float32(0)
-        times[index] = np.int32(window) - np.int32(level if level < window else window)
-
-
-@kernel
-def _of_sums(
-    start: int, stop: int, sums: ndarray, scale: ndarray, bias: ndarray, found: ndarray
-) -> None:
-    _read_sums(sums, scale, bias, found, start, stop, np.empty((3, _ROWS, LANES), np.float32))
-
-
-@kernel
-def _of_spikes(
+def _in_integers(
     start: int,
     stop: int,
     times: ndarray,
     weights: ndarray,
-    scale: ndarray,
-    bias: ndarray,
+    gains: ndarray,
+    offsets: ndarray,
+    bend: ndarray,
+    shift: int,
     found: ndarray,
+) -> None:
+    window, classes = found.shape[1], weights.shape[1]
+    arrivals, state = np.empty((window + 1, classes), np.int32), np.empty((2, classes), np.int64)
+    for token in range(start, stop):
+        arrivals[:], state[:] = 0, 0
+        for channel in range(times.shape[1]):
+            synapses, arriving = weights[channel], arrivals[min(times[token, channel], window)]
+            for at in range(classes):
+                arriving[at] += synapses[at]
+        for time in range(window):
+            evidence = 0
+            for at in range(classes):
+                state[0, at] += arrivals[time, at]
+                state[1, at] += state[0, at]
+                logit = state[1, at] * gains[at] + offsets[at] >> shift
+                evidence += max(logit, 0) + bend[min(abs(logit), len(bend) - 1)]
+            found[token, time] = evidence
+
+
+@kernel
+def _of_spikes(
+    start: int, stop: int, times: ndarray, weights: ndarray, bias: ndarray, found: ndarray
 ) -> None:
     sources = np.empty(times.shape[1], np.uint32)
     panels = np.zeros((4, found.shape[1], LANES), np.float32)
-    _read_spikes(times[start:stop], weights, scale, bias, found[start:stop], sources, panels)
-
-
-@step
-def _read_sums(
-    sums: ndarray,
-    scale: ndarray,
-    bias: ndarray,
-    found: ndarray,
-    start: int,
-    stop: int,
-    scratch: ndarray,
-) -> None:
-    for strip in range(len(scale)):
-        for first in range(start, stop, _ROWS):
-            panel = scratch[2, : min(_ROWS, stop - first)]
-            for index in range(len(panel)):
-                set_row(panel, index, load(sums, first + index, strip * LANES))
-            _add_evidence(panel, scale[strip], bias[strip], found[first:], scratch)
+    _read_spikes(times[start:stop], weights, bias, found[start:stop], sources, panels)
 
 
 @step
 def _read_spikes(
     times: ndarray,
     weights: ndarray,
-    scale: ndarray,
     bias: ndarray,
     found: ndarray,
     sources: ndarray,
@@ -144,7 +120,7 @@ def _read_spikes(
         for token in range(len(times)):
             _deliver(times[token], weights[strip], sources, arrivals)
             _charge(arrivals, membranes)
-            _add_evidence(membranes, scale[strip], bias[strip], found[token], scratch)
+            _add_evidence(membranes, bias[strip], found[token], scratch)
 
 
 @step
@@ -170,13 +146,11 @@ def _charge(arrivals: ndarray, membranes: ndarray) -> None:
 
 
 @step
-def _add_evidence(
-    sums: ndarray, scale: ndarray, bias: ndarray, found: ndarray, scratch: ndarray
-) -> None:
+def _add_evidence(sums: ndarray, bias: ndarray, found: ndarray, scratch: ndarray) -> None:
     """softplus(x) = max(x, 0) + log(1 + exp(-|x|)). Short passes let the processor overlap rows."""
     linear, faint, zero = scratch[0], scratch[1], splat(0)
     for index in range(len(sums)):
-        logits = fma(row(sums, index), row(scale, 0), row(bias, 0))
+        logits = row(sums, index) + row(bias, 0)
         set_row(linear, index, smaller(zero, zero - logits))
         set_row(faint, index, exp2_product(magnitude(logits), splat(_MINUS_LOG2_E)))
     for index in range(len(sums)):

@@ -83,9 +83,13 @@ def find_family(model: nn.Module) -> Family | None:
     return found[0] if len(found) == 1 else None
 
 
-def default_blocks(prunable: list[str], total: int) -> list[str]:
-    """The last half of a model's ``total`` blocks, as far as they can be pruned."""
-    return prunable[-math.ceil(total / 2) :]
+def prunable(names: Sequence[str], skipped: dict[str, str], total: int | None) -> list[str]:
+    """Those that were not skipped; of a model's ``total`` blocks, the last half at most."""
+    left = [name for name in names if name not in skipped]
+    if not left:
+        name, reason = list(skipped.items())[-1]
+        raise ValueError(f"no block can be pruned; for {name}, {reason}")
+    return left if total is None else left[-math.ceil(total / 2) :]
 
 
 def name_blocks(model: nn.Module, blocks: Blocks, known: Sequence[str]) -> list[str]:

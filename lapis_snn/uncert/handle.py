@@ -2,11 +2,14 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.nn.uncert.heads import TokenHead
 from lapis_snn.nn.uncert.ranking import Ranking
 from lapis_snn.nn.uncert.selection import check_keep, check_mode
 
@@ -14,16 +17,51 @@ from lapis_snn.nn.uncert.selection import check_keep, check_mode
 _MARK = "_uncert"
 
 
+Keep = float | Sequence[float]
+
+
+class _ByBlock(dict[str, float]):
+    """Shares that have been checked."""
+
+
 @dataclass(frozen=True)
 class Settings:
-    keep: float
+    """What `apply_uncert` was told.
+
+    Attributes:
+        keep: One share, or one for each block: at first in a row, and then by its name.
+        heads: Those that `fit_heads` made, by their blocks' names.
+        watch: Is shown each block's name, and what a fitted head would read there.
+    """
+
+    keep: Any
     mode: str
     restore: bool
     ranking: Ranking
+    heads: Mapping[str, TokenHead] = field(default_factory=dict)
+    watch: Callable[[str, Tensor], None] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "keep", check_keep(self.keep))
+        if isinstance(self.keep, list | tuple):
+            object.__setattr__(self, "keep", tuple(map(check_keep, self.keep)))
+        elif not isinstance(self.keep, _ByBlock):
+            object.__setattr__(self, "keep", check_keep(self.keep))
         check_mode(self.mode)
+
+    def for_blocks(self, names: Sequence[str]) -> "Settings":
+        """With a row of shares given to these blocks, and with their heads alone."""
+        keep, heads = self.keep, {x: self.heads[x] for x in names if x in self.heads}
+        if isinstance(keep, tuple):
+            if len(keep) != len(names):
+                raise ValueError(
+                    f"keep lists {len(keep)} shares for {len(names)} blocks; pass one, or one for "
+                    "each block"
+                )
+            keep = _ByBlock(zip(names, keep, strict=True))
+        return replace(self, keep=keep, heads=heads)
+
+    def keep_in(self, block: str) -> float:
+        return self.keep[block] if isinstance(self.keep, _ByBlock) else self.keep
 
     def ranking_for(self, block: str) -> Ranking:
         """Each block draws its own random numbers."""
@@ -48,13 +86,14 @@ class Handle(ABC):
         self._marked: list[nn.Module] = []
 
     @property
-    def keep(self) -> float:
-        """The share of tokens that go through each block. Set it to change it."""
-        return self._settings.keep
+    def keep(self) -> Any:
+        """The share of tokens that go through each block, or a tuple of them. It can be set."""
+        keep = self._settings.keep
+        return tuple(keep[name] for name in self.blocks) if isinstance(keep, _ByBlock) else keep
 
     @keep.setter
-    def keep(self, keep: float) -> None:
-        self._change(replace(self._settings, keep=keep))
+    def keep(self, keep: Keep) -> None:
+        self._change(replace(self._settings, keep=keep).for_blocks(self.blocks))
 
     def kept(self, inputs: Tensor) -> dict[str, Tensor]:
         """Run the model on a batch, and tell which tokens went through each block.
@@ -62,7 +101,8 @@ class Handle(ABC):
         The model runs in evaluation mode, and its neurons are reset before and after.
 
         Returns:
-            For each block's name, booleans ``[B, rows, columns]``.
+            For each block's name, booleans ``[B, rows, columns]``. Class and register tokens,
+            which always stay, are not among them.
         """
         self._check_applied()
         masks = {}
@@ -87,14 +127,18 @@ class Handle(ABC):
     def __repr__(self) -> str:
         if not self._marked:
             return "Uncert, removed"
-        settings = self._settings
-        lines = [f"Uncert keeps {self.keep:.3g} in {', '.join(self.blocks)} ({settings.mode})"]
+        shares = ", ".join(f"{x:.3g}" for x in torch.tensor(self.keep).view(-1).tolist())
+        lines = [f"Uncert keeps {shares} in {', '.join(self.blocks)} ({self._settings.mode})"]
         return "\n".join(lines + [f"  left {name}: {why}" for name, why in self.skipped.items()])
 
     def _change(self, settings: Settings) -> None:
         self._check_applied()
-        self._settings = settings
-        self._update()
+        before, self._settings = self._settings, settings
+        try:
+            self._update()
+        except ValueError:
+            self._settings = before
+            raise
 
     def _mark(self, module: nn.Module) -> None:
         vars(module)[_MARK] = self
@@ -103,6 +147,16 @@ class Handle(ABC):
     def _check_applied(self) -> None:
         if not self._marked:
             raise ValueError("this handle has been removed; call apply_uncert for a new one")
+
+    @property
+    @abstractmethod
+    def _follows(self) -> bool:
+        """Whether its settings and blocks say all that a frozen form or a file needs."""
+
+    @property
+    def _unseen_by_head(self) -> list[str]:
+        """The blocks that are scored by a head which has only ever read a class token."""
+        return []
 
     @abstractmethod
     def _update(self) -> None:

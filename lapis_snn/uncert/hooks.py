@@ -13,6 +13,7 @@ from lapis_snn._host_neurons import is_synapses, spikes_of
 from lapis_snn._running import beside, evaluating
 from lapis_snn.nn.layouts import from_tokens, to_tokens
 from lapis_snn.nn.uncert import selection
+from lapis_snn.nn.uncert.difference import Sites
 from lapis_snn.nn.uncert.heads import Head, head_width, wrong_width
 from lapis_snn.nn.uncert.ranking import Tokens
 from lapis_snn.nn.uncert.selector import as_column, window_layout
@@ -20,6 +21,7 @@ from lapis_snn.nn.uncert.spike_trains import SpikeTrains
 from lapis_snn.uncert.find_blocks import CODES, Family
 from lapis_snn.uncert.first_spikes import FirstSpikes
 from lapis_snn.uncert.handle import Handle, Settings
+from lapis_snn.uncert.host_attention import BlockTokens
 
 
 class _Visit(threading.local):
@@ -27,11 +29,15 @@ class _Visit(threading.local):
 
     Attributes:
         places: Where on the ``grid`` the kept tokens lie.
+        sizes: If attention counts merged tokens, how many each holds.
+        owners: Then also, which of them holds each of the first tokens.
         finish: While the block runs, what turns its output into the hook's.
     """
 
     places: Tensor | None = None
     grid = (1, 1)
+    sizes: Tensor | None = None
+    owners: Tensor | None = None
     finish: Callable[[Tensor], Tensor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,11 +61,25 @@ class Pruner:
     earlier: "Pruner | None" = None
     visit: _Visit = field(default_factory=_Visit)
 
+    def attach(self, block: nn.Module) -> list[RemovableHandle]:
+        # Innermost, so that the user's own hooks on the block still see every token come out.
+        hooks = [
+            block.register_forward_pre_hook(self.before, with_kwargs=True),
+            block.register_forward_hook(self.after, prepend=True),
+        ]
+        if self.layout in (None, "TBCHW"):
+            hooks += [
+                part.register_forward_hook(_keep_the_column, prepend=True)
+                for part in block.modules()
+                if any(map(is_synapses, list(part.modules())[1:]))
+            ]
+        return hooks
+
     def before(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args or not kwargs:
-            return (self._reduce(args[0] if args else None), *args[1:]), kwargs
+            return (self._reduce(block, args[0] if args else None), *args[1:]), kwargs
         first = next(iter(kwargs))
-        return args, kwargs | {first: self._reduce(kwargs[first])}
+        return args, kwargs | {first: self._reduce(block, kwargs[first])}
 
     def after(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         finish, self.visit.finish = self.visit.finish, None
@@ -69,22 +89,29 @@ class Pruner:
             return type(output)([finish(output[0]), *output[1:]])
         return finish(output)
 
-    def _reduce(self, x: Any) -> Tensor:
+    def _reduce(self, block: nn.Module, x: Any) -> Tensor:
         head, settings = self.find_head(), self.settings
         layout = self._layout_of(x, head)
         tokens = _as_tokens(x, layout)
         places, grid = self._places(x, tokens)
         self.visit.places, self.visit.grid, self.visit.finish = places, grid, None
-        count = selection.kept_count(settings.keep, tokens.shape[2])
+        earlier = self.earlier.visit if self.earlier else _Visit()
+        self.visit.sizes, self.visit.owners = earlier.sizes, earlier.owners
+        if settings.watch:
+            settings.watch(self.name, self._features(block, tokens))
+        count = selection.kept_count(settings.keep_in(self.name), tokens.shape[2])
         if count == tokens.shape[2]:
             return x
 
-        scores = settings.ranking_for(self.name)(_scored(x, tokens, layout, head))
+        scored = self._scored(block, tokens, layout, head)
+        if isinstance(scored, SpikeTrains):
+            scored = BlockTokens(tokens, head, block, x, layout)
+        scores = settings.ranking_for(self.name)(scored, Sites(places, grid))
         indices = selection.top_tokens(scores, count)
         self.visit.places = places.gather(1, indices)
         if settings.mode == "merge":
-            groups = selection.nearest_kept(places, indices, grid[1])
-            kept = selection.merge(tokens, scores, groups, count)
+            groups, weights = self._groups(block, tokens, scores, indices, places)
+            kept = selection.merge(tokens, weights, groups, count)
             # The block may work in place.
             given = kept.clone()
         else:
@@ -103,6 +130,25 @@ class Pruner:
 
         self.visit.finish = finish
         return given
+
+    def _features(self, block: nn.Module, tokens: Tensor) -> Tensor:
+        """What a head is fitted to, ``[B, N, C]``."""
+        if self.layout == CODES:
+            raise ValueError(
+                "heads are fitted to a whole lapis_vit or a result of quantize; leave layout out"
+            )
+        return tokens.float().mean(0)
+
+    def _scored(self, block: nn.Module, tokens: Tensor, layout: str, head: Any) -> Tokens:
+        if layout != CODES:
+            return SpikeTrains(tokens, head)
+        return FirstSpikes(tokens[0], head[0], head[1] if len(head) == 2 else head[1:])
+
+    def _groups(
+        self, block: nn.Module, tokens: Tensor, scores: Tensor, kept: Tensor, places: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Which kept token each token joins, and its weight in their mean."""
+        return selection.nearest_kept(places, kept, self.visit.grid[1]), scores
 
     def _layout_of(self, x: Any, head: Head) -> str:
         width = head_width(head) if self.settings.ranking.needs_head or not self.layout else None
@@ -150,12 +196,6 @@ def _as_tokens(x: Tensor, layout: str) -> Tensor:
     return x[None] if layout == CODES else to_tokens(x, layout)
 
 
-def _scored(x: Tensor, tokens: Tensor, layout: str, head: Any) -> Tokens:
-    if layout != CODES:
-        return SpikeTrains(tokens, head)
-    return FirstSpikes(x, head[0], head[1] if len(head) == 2 else head[1:])
-
-
 class HookHandle(Handle):
     def __init__(self, model: nn.Module, pruners: list[Pruner], skipped: dict[str, str]) -> None:
         super().__init__(model, [pruner.name for pruner in pruners], skipped, pruners[0].settings)
@@ -163,23 +203,15 @@ class HookHandle(Handle):
         self._hooks: list[RemovableHandle] = []
         for pruner in pruners:
             block = model.get_submodule(pruner.name)
-            # Innermost, so that the user's own hooks on the block still see every token come out.
-            self._hooks += [
-                block.register_forward_pre_hook(pruner.before, with_kwargs=True),
-                block.register_forward_hook(pruner.after, prepend=True),
-            ]
-            if pruner.layout in (None, "TBCHW"):
-                self._hooks += [
-                    part.register_forward_hook(_keep_the_column, prepend=True)
-                    for part in block.modules()
-                    if any(map(is_synapses, list(part.modules())[1:]))
-                ]
+            self._hooks += pruner.attach(block)
             self._mark(block)
 
     @property
-    def _found_unaided(self) -> bool:
+    def _follows(self) -> bool:
         return all(
-            isinstance(getattr(x.find_head, "__self__", None), Family) for x in self._pruners
+            x.name in self._settings.heads
+            or isinstance(getattr(x.find_head, "__self__", None), Family)
+            for x in self._pruners
         )
 
     def _update(self) -> None:

@@ -1,21 +1,24 @@
 """From `apply_uncert`'s arguments to the hooks of a torch model. Nothing changes until all fit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
+from lapis_snn.models.vit import Block
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.layouts import check_layout
-from lapis_snn.nn.uncert.heads import Head, check_head, head_width, wrong_width
+from lapis_snn.nn.uncert.heads import Head, TokenHead, check_head, head_width, wrong_width
 from lapis_snn.uncert import find_blocks
 from lapis_snn.uncert.find_blocks import CODES, Blocks, Family
 from lapis_snn.uncert.handle import Settings
 from lapis_snn.uncert.hooks import HookHandle, Pruner
+from lapis_snn.uncert.lapis_hooks import LapisPruner
 from lapis_snn.uncert.observe_model import observe
 
-Heads = Head | str | list[Head] | tuple[Head, ...] | None
+Heads = Head | str | list[Head] | tuple[Head, ...] | Mapping[str, Head] | None
 
 
 @dataclass
@@ -51,6 +54,8 @@ def hook_blocks(
         check_layout(layout)
     names = known if blocks is None else find_blocks.name_blocks(model, blocks, known)
 
+    is_lapis = set(names) <= set(known) and layout in (None, CODES)
+    is_lapis &= all(isinstance(model.get_submodule(name), Block) for name in names)
     pruners, skipped = {}, {}
     for name, own_head in zip(names, _for_each(names, head), strict=True):
         block = model.get_submodule(name)
@@ -69,14 +74,11 @@ def hook_blocks(
             if settings.ranking.needs_head:
                 raise error
         own_grid = grid or (family.grid if family else None)
-        pruners[name] = Pruner(name, find_head, own_layout, own_grid, settings)
-    if not pruners:
-        name, reason = list(skipped.items())[-1]
-        raise ValueError(f"no block can be pruned; for {name}, {reason}")
+        kind = LapisPruner if is_lapis else Pruner
+        pruners[name] = kind(name, find_head, own_layout, own_grid, settings)
 
-    chosen = (
-        list(pruners) if blocks is not None else find_blocks.default_blocks([*pruners], len(known))
-    )
+    chosen = find_blocks.prunable(names, skipped, len(known) if blocks is None else None)
+    settings = settings.for_blocks(chosen if blocks is None else names)
     order = known if set(chosen) <= set(known) else [name for name, _ in model.named_modules()]
     in_order = [pruners[name] for name in sorted(chosen, key=order.index)]
     _check_apart(chosen)
@@ -84,10 +86,18 @@ def hook_blocks(
         _check_no_grid_follows(model, family, in_order[0].name)
         for earlier, pruner in pairwise(in_order):
             pruner.earlier = earlier
+    for pruner, following in zip(in_order, [*in_order[1:], None], strict=True):
+        pruner.settings = settings
+        if isinstance(pruner, LapisPruner):
+            later = known[known.index(pruner.name) : following and known.index(following.name)]
+            pruner.reach = tuple(map(model.get_submodule, later[:1] if settings.restore else later))
+            pruner.is_last = following is None and not settings.restore
     return HookHandle(model, in_order, skipped)
 
 
 def _for_each(names: list[str], head: Heads) -> list[Any]:
+    if isinstance(head, Mapping):
+        return [head.get(name) for name in names]
     if not isinstance(head, list | tuple):
         return [head] * len(names)
     if len(head) != len(names):
@@ -110,6 +120,8 @@ def _head_finder(
         )
     head = nn.Identity() if head is None else head
     check_head(head)
+    if isinstance(head, TokenHead) and family and family.is_quantized:
+        return _Given(head)
     if layout != CODES or (isinstance(head, nn.Sequential) and isinstance(head[0], Quantizer)):
         return _Given(head)
     if family and family.is_quantized and isinstance(head, nn.Module):

@@ -1,5 +1,6 @@
 """What a sweep found, as a table and as a plot."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,15 +58,21 @@ class Sweep:
         about = {"blocks": list(self.blocks), "samples": self.samples, "unit": self.unit}
         return about | {"unpruned": rows[0], "rows": rows[1:]}
 
-    def plot(self) -> "Figure":
-        """Accuracy against ``keep``, against operations and against time."""
+    def plot(self, against: Sequence[str] = ("keep", "operations", "seconds")) -> "Figure":
+        """Accuracy against ``keep``, against operations and against time, or some of these."""
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(11, 3.6), layout="constrained")
-        panels = figure.subplots(1, 3, sharey=True)
-        self._draw(panels[0], "keep", 1, "share of tokens kept")
-        self._draw(panels[1], "operations", 1e-6, f"million {self.unit} a sample")
-        self._draw(panels[2], "seconds", 1e3, "milliseconds a sample")
+        axes = {
+            "keep": (1, "share of tokens kept"),
+            "operations": (1e-6, f"million {self.unit} a sample"),
+            "seconds": (1e3, "milliseconds a sample"),
+        }
+        if not against or not set(against) <= set(axes):
+            raise ValueError(f"against must list some of {', '.join(axes)}; got {against!r}")
+        figure = Figure(figsize=(3.5 + 2.5 * len(against), 3.6), layout="constrained")
+        (panels,) = figure.subplots(1, len(against), sharey=True, squeeze=False)
+        for panel, field in zip(panels, against, strict=True):
+            self._draw(panel, field, *axes[field])
         panels[0].set_ylabel("accuracy, %")
         # Labels that are passed by hand are shown even if they begin with an underscore.
         legend = panels[0].legend(panels[0].containers, map(printable, self._scores), frameon=False)

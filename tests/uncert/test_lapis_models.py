@@ -8,7 +8,7 @@ from lapis_snn import apply_uncert, energy, load, save
 from lapis_snn.converters import freeze, to_snn, verify
 from lapis_snn.graph import IntegerNetwork, Sum
 from lapis_snn.nn import Quantizer
-from lapis_snn.uncert import find_handle
+from lapis_snn.uncert import find_handle, fit_heads
 from tests.support import need
 from tests.uncert import formula
 from tests.uncert.formula import small_qnn
@@ -78,7 +78,10 @@ def test_a_frozen_network_scores_and_prunes_as_its_qnn_does(weight_bits):
     find_handle(network).remove()
     apply_uncert(network, 0.5, blocks=0)
     scores = values(network, x)["blocks.0.uncert.score"]
-    torch.testing.assert_close(scores, formula.scores(seen[2]).float())
+    assert scores.dtype == torch.int64
+    torch.testing.assert_close(
+        scores.double() / (255 << 30), formula.scores(seen[2]), rtol=0, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,8 @@ def test_a_frozen_network_scores_and_prunes_as_its_qnn_does(weight_bits):
     [
         "uncert",
         "std",
+        "attention",
+        "difference",
         "firing_rate",
         "random",
         lambda x, logits: (x.sum(3) * logits[..., 0]).sum(0),
@@ -165,22 +170,47 @@ def test_pruning_follows_a_model_through_freeze_and_to_snn():
     assert torch.equal(snn(x), whole)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"mode": "merge"}, "can only prune and restore"),
-        ({"restore": False}, "can only prune and restore"),
-        ({"head": nn.Linear(64, 3)}, "its own head"),
-    ],
-)
-def test_what_a_frozen_network_cannot_do_is_refused_before_and_after_freezing(options, message):
+@pytest.mark.parametrize("score", ["attention", "difference", "uncert"])
+@pytest.mark.parametrize(("mode", "restore"), [("prune", False), ("merge", True), ("merge", False)])
+def test_dropping_and_merging_are_alike_in_all_three_forms(mode, restore, score):
+    qnn, x = small_qnn(window=255)
+    whole = qnn(x)
+    handle = apply_uncert(qnn, [0.6, 0.5], blocks="all", mode=mode, restore=restore, score=score)
+    network = freeze(qnn)
+    assert verify(network, to_snn(network), [x]).mismatches == 0
+    masks = [each.kept(x) for each in (handle, find_handle(network))]
+    same = torch.stack([(masks[0][name] == masks[1][name]).all(2).all(1) for name in masks[0]]).all(
+        0
+    )
+    assert same.sum() >= 3
+    assert (network(x) - qnn(x))[same].norm() < 0.25 * (whole - qnn(x))[same].norm()
+
+
+@every_form
+def test_a_token_joins_the_kept_one_whose_spike_times_are_nearest(form):
+    qnn, x = small_qnn(window=255, normalize="exact")
+    stream = qnn.tokens(qnn.stem(qnn.input(x)))
+    codes = qnn.blocks[0].attention.input_codes.codes(stream)
+    groups = torch.cdist(codes, codes[:, :3], p=1).argmin(2)
+    members = (groups[:, :, None] == groups[:, None]).float()
+    # A token that is there as often as it has members counts for all of them.
+    repeated = members @ stream / members.sum(2, keepdim=True)
+    expected, whole = qnn.head(qnn.output_codes(qnn.blocks(repeated)).mean(1)), qnn(x)
+    model = FORMS[form](qnn)
+    first_three = lambda tokens: torch.zeros(tokens.shape[1:3])  # noqa: E731
+    apply_uncert(model, 0.25, mode="merge", restore=False, blocks=0, score=first_three)
+    assert (model(x) - expected).norm() < 0.15 * (whole - expected).norm()
+
+
+def test_a_head_of_the_users_own_is_refused_before_and_after_freezing(tmp_path):
     qnn, x = small_qnn()
-    with pytest.raises(ValueError, match=message):
-        apply_uncert(freeze(qnn), **options)
-    apply_uncert(qnn, **options)
+    with pytest.raises(ValueError, match="its own head"):
+        apply_uncert(freeze(qnn), head=nn.Linear(64, 3))
+    apply_uncert(qnn, head=nn.Linear(64, 3))
     assert qnn(x).isfinite().all()
-    with pytest.raises(ValueError, match=message):
-        freeze(qnn)
+    for convert in freeze, lambda model: save(model, tmp_path / "model"):
+        with pytest.raises(ValueError, match="its own head"):
+            convert(qnn)
 
 
 def test_a_frozen_network_without_blocks_and_a_wrong_block_are_refused():
@@ -192,14 +222,20 @@ def test_a_frozen_network_without_blocks_and_a_wrong_block_are_refused():
 
 
 @every_form
-def test_a_pruned_model_is_not_saved_as_if_it_were_whole(form, tmp_path):
+def test_a_pruned_model_is_saved_pruned_unless_its_score_is_code(form, tmp_path):
     qnn, x = small_qnn()
     model, path = FORMS[form](qnn), tmp_path / "model.safetensors"
-    with apply_uncert(model), pytest.raises(ValueError, match=r"call handle.remove\(\) first"):
+    with (
+        apply_uncert(model, score=lambda tokens: tokens.sum((0, 3))),
+        pytest.raises(ValueError, match=r"call handle.remove\(\) first"),
+    ):
         save(model, path)
     assert not path.exists()
-    save(model, path)
-    assert torch.equal(load(path)(x), model(x))
+    for options in {}, {"head": fit_heads(model, [x]), "mode": "merge", "restore": False}:
+        with apply_uncert(model, 0.5, **options):
+            save(model, path)
+            assert torch.equal(load(path)(x), model(x))
+        assert not torch.equal(load(path)(x), model(x))
 
 
 def test_a_pruned_network_reads_weights_that_are_loaded_later():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lapis_snn.functional import uncert_scores
-from lapis_snn.nn import Quantizer
 from lapis_snn.uncert import evidence_kernels
+from lapis_snn.uncert.graphs.integer_uncertainty import of_each_step
 from tests.uncert import formula
 
 
@@ -66,32 +66,24 @@ def test_bad_logits_and_lam_are_refused(logits, lam, message):
 
 
 @pytest.mark.parametrize(("window", "classes"), [(1, 1), (15, 10), (7, 32), (255, 37)])
-def test_the_kernels_follow_the_formula_and_agree_bit_for_bit(window, classes):
+def test_the_kernels_follow_the_formula_in_floats_and_in_integers(window, classes):
     codes = torch.randint(-window, window + 1, (70, 19)).clamp(min=0)
     weights = torch.randint(-127, 128, (19, classes))
-    scale, bias = torch.rand(classes) / 20 / window, torch.randn(classes)
-    sums = formula.views(codes, window) @ weights
-    expected = torch.logaddexp(sums.double() * scale + bias, torch.zeros(())).sum(2)
+    scale, bias = torch.rand(classes).double() / 20 / window, torch.randn(classes).double()
+    sums, times = formula.views(codes, window) @ weights, (window - codes).to(torch.uint8)
+    expected = torch.logaddexp(sums * scale + bias, torch.zeros(())).sum(2)
 
-    running = evidence_kernels.running_evidence(
-        (window - codes).to(torch.uint8), weights, scale, bias, window
-    )
-    torch.testing.assert_close(running.double(), expected, rtol=2e-6, atol=2e-6 * classes)
-    assert torch.equal(
-        evidence_kernels.evidence(sums.flatten(0, 1), scale, bias).view(window, -1), running
-    )
+    running = evidence_kernels.running_evidence(times, weights * scale, bias, window)
+    torch.testing.assert_close(running.double(), expected, rtol=1e-4, atol=1e-4 * classes)
+    head = weights.T.to(torch.int8), scale, bias
+    by_events, by_steps = (of_each_step(times, window, *head, way) for way in (True, False))
+    assert torch.equal(by_events, by_steps)
+    uncertainty = classes / (classes + expected.T)
+    torch.testing.assert_close(by_events.double() / 2**18, uncertainty, rtol=0, atol=1e-3)
 
 
 def test_the_kernel_takes_very_large_logits():
-    sums = torch.tensor([[1e30, -1e30], [-math.inf, -200], [math.inf, 0]])
-    evidence = evidence_kernels.evidence(sums, torch.ones(2), torch.zeros(2))
-    assert evidence.tolist() == pytest.approx([1e30, 0, math.inf])
-
-
-@pytest.mark.parametrize(("window", "zero_point"), [(15, 0), (255, 100)])
-def test_the_kernel_rounds_as_a_quantizer_does(window, zero_point):
-    quantizer = Quantizer(window, zero_point=zero_point)
-    halves = torch.arange(-2 * window, 4 * window) / 2 * quantizer.step
-    x = torch.cat([halves, 3 * torch.randn(5000), torch.tensor([math.inf, -math.inf])])
-    times = evidence_kernels.spike_times(x, quantizer.step.reciprocal().item(), zero_point, window)
-    assert torch.equal(window - times.float(), quantizer.codes(x))
+    weights = torch.tensor([[1e30, -1e30], [-1e30, -200]])
+    times = torch.tensor([[0, 1], [1, 0]], dtype=torch.uint8)
+    evidence = evidence_kernels.running_evidence(times, weights, torch.zeros(2), 1)
+    assert evidence[0].tolist() == pytest.approx([1e30, 0])

@@ -13,6 +13,20 @@ from lapis_snn._running import borrowed, recording
 Head = Callable[[Tensor], Any]
 
 
+class TokenHead(nn.Linear):
+    """A head that `fit_heads` made for one block's input. In a one-spike network it reads codes."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__(weight.shape[1], len(weight), device="meta")
+        self.weight, self.bias = (
+            nn.Parameter(x.float().contiguous(), requires_grad=False)
+            for x in (weight, bias.view(len(weight)))
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return nn.functional.linear(tokens, self.weight.to(tokens), self.bias.to(tokens))
+
+
 def check_head(head: object) -> None:
     if not callable(head):
         raise ValueError(

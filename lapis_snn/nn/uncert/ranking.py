@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from lapis_snn.functional.uncert import check_lam, evidence, over_time, uncertainty
+from lapis_snn.nn.uncert.difference import Sites, difference
 
 Score = str | Callable[..., Tensor]
 
-SCORES = ("uncert", "mean", "std", "firing_rate", "random")
+SCORES = ("uncert", "mean", "std", "firing_rate", "random", "attention", "difference")
 _WORD = 2**32 - 1
 
 
@@ -32,6 +33,25 @@ class Tokens(ABC):
     def spike_counts(self) -> Tensor:
         """``[B, N]``."""
 
+    @abstractmethod
+    def states(self) -> Tensor:
+        """What neighbours are compared by: ``values``, or the codes as a single step."""
+
+    def changes(self) -> Tensor:
+        """How much each token changes over the steps, ``[B, N]``. A first spike is one change."""
+        return self.spike_counts()
+
+    def attention(self) -> Tensor:
+        """How much each token gets in the block that it enters, ``[B, N]``."""
+        raise ValueError(
+            'score="attention" needs a block whose attention is known; use apply_uncert on a whole '
+            "model, or choose another score"
+        )
+
+    def uncertain(self, of_mean: float, of_deviation: float) -> Tensor:
+        """A weighted sum of the uncertainty's mean and deviation over the steps, ``[B, N]``."""
+        return over_time(self.uncertainty(), of_mean, of_deviation)
+
     def uncertainty(self) -> Tensor:
         """``[T, B, N]``."""
         logits = self.logits()
@@ -40,7 +60,7 @@ class Tokens(ABC):
 
 @dataclass(frozen=True)
 class Ranking:
-    """A score with its settings: ``ranking(tokens)`` is ``[B, N]``, and higher is kept."""
+    """A score with its settings: ``ranking(tokens, sites)`` is ``[B, N]``, and higher is kept."""
 
     score: Score
     lam: float
@@ -61,20 +81,24 @@ class Ranking:
     def needs_head(self) -> bool:
         if callable(self.score):
             return not _takes(self.score, 1)
-        return self.score not in ("firing_rate", "random")
+        return self.score in ("uncert", "mean", "std")
 
     @torch.no_grad()
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, tokens: Tokens, sites: Sites) -> Tensor:
         if callable(self.score):
             values = tokens.values()
             scores = self.score(values, tokens.logits()) if self.needs_head else self.score(values)
             return _checked(scores, values)
+        if self.score == "attention":
+            return tokens.attention()
+        if self.score == "difference":
+            return difference(tokens.states(), tokens.changes(), sites)
         if self.score == "firing_rate":
             return tokens.spike_counts()
         if self.score == "random":
             return _random(tokens.spike_counts(), int(self.seed))
         weights = {"uncert": (1, self.lam), "mean": (1, 0), "std": (0, 1)}[self.score]
-        return over_time(tokens.uncertainty(), *weights)
+        return tokens.uncertain(*weights)
 
 
 def _takes(function: object, arguments: int) -> bool:
@@ -101,7 +125,7 @@ def _checked(scores: object, tokens: Tensor) -> Tensor:
 def _random(counts: Tensor, seed: int) -> Tensor:
     """Numbers in 0..1, from the seed and the sample: a generator would depend on the batch."""
     places = torch.arange(counts.shape[1], device=counts.device)
-    whole = counts.nan_to_num(0).clamp(0, 2**24).round().long()
+    whole = counts.float().nan_to_num(0).clamp(0, 2**24).round().long()
     fingerprint = _scramble(_scramble(places) + whole).sum(1, keepdim=True)
     stream = _scramble(_scramble(fingerprint + (seed >> 32 & _WORD)) + (seed & _WORD))
     return (_scramble(stream ^ _scramble(places + 1)) >> 8).float() / 2**24

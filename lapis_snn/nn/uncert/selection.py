@@ -1,10 +1,13 @@
 """Choosing tokens by their scores, taking them out of ``[T, B, N, C]``, and putting them back."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 
 import torch
 from torch import Tensor
+
+from lapis_snn.ops.integer import form_for
 
 _PAIRS_AT_ONCE = 2**22
 # Scores of 0 and below still get a weight, so that a group of them has a plain mean.
@@ -42,7 +45,7 @@ def take(tokens: Tensor, indices: Tensor) -> Tensor:
     """The tokens at ``indices`` ``[B, K]``, with their channels where they were in memory."""
     if tokens.stride(3) != 1:
         return tokens.mT.gather(3, _for_each_channel(indices, tokens)).mT
-    rows = tokens.flatten(1, 2).index_select(1, _in_batch(indices, tokens.shape[2]))
+    rows = tokens.flatten(1, 2).index_select(1, in_batch(indices, tokens.shape[2]))
     return rows.unflatten(1, indices.shape)
 
 
@@ -52,7 +55,7 @@ def put(tokens: Tensor, indices: Tensor, kept: Tensor) -> Tensor:
     tokens, kept = tokens.to(dtype), kept.to(dtype)
     if tokens.stride(3) != 1:
         return tokens.mT.scatter(3, _for_each_channel(indices, tokens), kept.mT).mT
-    places = _in_batch(indices, tokens.shape[2])
+    places = in_batch(indices, tokens.shape[2])
     rows = tokens.flatten(1, 2).index_copy(1, places, kept.flatten(1, 2))
     return rows.unflatten(1, tokens.shape[1:3])
 
@@ -89,19 +92,46 @@ def nearest_kept(places: Tensor, indices: Tensor, columns: int) -> Tensor:
     return torch.cat(nearest)
 
 
+@torch.no_grad()
+def likest_kept(
+    codes: Tensor,
+    indices: Tensor,
+    fixed: tuple[int, int] = (0, 0),
+    distances: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """For each token, which of the kept ones has the nearest codes; a tie goes to the first.
+
+    Args:
+        codes: ``[B, N, C]``.
+        indices: The kept tokens, ``[B, K]``. Each is its own nearest.
+        fixed: So many kept ones at each end, such as a class token, take in no other.
+    """
+    codes = codes.nan_to_num(0).to(torch.uint8)
+    open_ones = take(codes[None], indices[:, fixed[0] : indices.shape[1] - fixed[1]])[0]
+    distances = distances or form_for(codes).distances
+    queries = max(1, _PAIRS_AT_ONCE // max(1, len(codes) * open_ones.shape[1]))
+    nearest = [distances(some, open_ones).min(2).indices for some in codes.split(queries, 1)]
+    own = torch.arange(indices.shape[1], device=indices.device).expand_as(indices)
+    return (torch.cat(nearest, 1) + fixed[0]).scatter(1, indices, own)
+
+
+def group_sizes(groups: Tensor, sizes: Tensor | None, count: int) -> Tensor:
+    """How many each of ``count`` groups holds, if its tokens ``[B, N]`` hold ``sizes``, or one."""
+    sizes = torch.ones_like(groups) if sizes is None else sizes
+    return sizes.new_zeros(len(groups), count).scatter_add(1, groups, sizes)
+
+
 def merge(tokens: Tensor, scores: Tensor, groups: Tensor, count: int) -> Tensor:
     """The mean of each of ``count`` groups, weighted by score. ``groups`` is ``[B, N]``."""
     weights = scores.float().nan_to_num(1).clamp(*_WEIGHT_RANGE)
-    totals = weights.new_zeros(len(groups), count).scatter_add(1, groups, weights)
+    totals = group_sizes(groups, weights, count)
     weighted = (tokens * (weights / totals.gather(1, groups))[:, :, None]).flatten(1, 2)
     means = weighted.new_zeros(len(tokens), len(groups) * count, tokens.shape[3])
-    means = means.index_add(1, _in_batch(groups, count), weighted).unflatten(
-        1, (len(groups), count)
-    )
+    means = means.index_add(1, in_batch(groups, count), weighted).unflatten(1, (len(groups), count))
     return means.to(tokens.dtype) if tokens.is_floating_point() else means
 
 
-def _in_batch(indices: Tensor, tokens: int) -> Tensor:
+def in_batch(indices: Tensor, tokens: int) -> Tensor:
     """Places within samples of ``tokens``, as places among the whole batch's tokens."""
     return (indices + tokens * torch.arange(len(indices), device=indices.device)[:, None]).flatten()
 

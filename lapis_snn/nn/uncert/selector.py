@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lapis_snn.nn.layouts import check_layout, find_layout, from_tokens, to_tokens
 from lapis_snn.nn.uncert import selection
+from lapis_snn.nn.uncert.difference import Sites
 from lapis_snn.nn.uncert.heads import Head, check_head, head_width, wrong_width
 from lapis_snn.nn.uncert.ranking import Ranking, Score
 from lapis_snn.nn.uncert.spike_trains import SpikeTrains
@@ -23,10 +24,10 @@ class UncertSelector(nn.Module):
         lam: The weight of the uncertainty's standard deviation over the steps.
         mode: ``"prune"`` drops the other tokens. ``"merge"`` joins each to its nearest kept
             token, in a mean weighted by score.
-        score: As in `apply_uncert`.
+        score: As in `apply_uncert`, but for ``"attention"``.
         layout: ``"TBNC"``, ``"TBCN"`` or ``"TBCHW"``.
-        grid: The rows and columns of N tokens, for merging. By default a square, if N is one,
-            and else a single row.
+        grid: The rows and columns of N tokens, for merging and for ``"difference"``. By default a
+            square, if N is one, and else a single row.
         seed: Of ``score="random"``; by default the last ``torch.manual_seed``.
 
     >>> selector = UncertSelector(nn.Linear(32, 10), keep=0.5)
@@ -68,18 +69,23 @@ class UncertSelector(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = to_tokens(x, window_layout(x, self.layout, head_width(self.head)))
-        scores = Ranking(self.score, self.lam, self.seed)(SpikeTrains(tokens, self.head))
+        grid = selection.find_grid(tokens.shape[2], self._grid_of(x))
+        places = torch.arange(tokens.shape[2], device=x.device).expand(tokens.shape[1], -1)
+        ranking = Ranking(self.score, self.lam, self.seed)
+        scores = ranking(SpikeTrains(tokens, self.head), Sites(places, grid))
         count = selection.kept_count(self.keep, tokens.shape[2])
         indices = selection.top_tokens(scores, count)
         if self.mode == "prune":
             kept = selection.take(tokens, indices)
         else:
-            grid = (x.shape[3], x.shape[4]) if x.dim() == 5 else self.grid
-            _, columns = selection.find_grid(tokens.shape[2], grid)
-            places = torch.arange(tokens.shape[2], device=x.device).expand_as(scores)
-            groups = selection.nearest_kept(places, indices, columns)
+            groups = selection.nearest_kept(places, indices, grid[1])
             kept = selection.merge(tokens, scores, groups, count)
         return as_column(kept, self.layout), indices
+
+    def _grid_of(self, x: Tensor) -> tuple[int, int] | None:
+        if x.dim() == 5:
+            return x.shape[3], x.shape[4]
+        return self.grid if self.mode == "merge" or self.score == "difference" else None
 
     def extra_repr(self) -> str:
         return f"keep={self.keep}, lam={self.lam}, mode={self.mode!r}, layout={self.layout!r}"

@@ -20,6 +20,12 @@ class SpikeTrains(Tokens):
     def values(self) -> Tensor:
         return self.tokens if self.tokens.is_floating_point() else self.tokens.float()
 
+    def states(self) -> Tensor:
+        return self.values().to(torch.promote_types(self.tokens.dtype, torch.float32))
+
+    def changes(self) -> Tensor:
+        return self.states().diff(dim=0).abs().sum((0, 3))
+
     def logits(self) -> Tensor:
         return read_head(self.head, self.values())
 

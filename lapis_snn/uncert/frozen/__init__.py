@@ -1,1 +1,0 @@
-"""Uncert on frozen networks."""

@@ -1,0 +1,169 @@
+"""Nodes that choose, move and merge tokens. They also serve as a QNN's layers, on floats."""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lapis_snn.graph import Linear, Skip, Sum
+from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
+from lapis_snn.graph.node import Node, Wire
+from lapis_snn.graph.nodes.attention import LARGEST_AFFINITY
+from lapis_snn.graph.nodes.shape import Move
+from lapis_snn.nn.uncert import selection
+from lapis_snn.uncert.graphs.blocks import Fixed
+
+
+class Select(Wire, saved=False):
+    """The places of the fixed tokens, and of the others that have the highest scores."""
+
+    fixed: Fixed
+
+    def on_codes(self, scores: Tensor) -> Tensor:
+        (before, after), patches = self.fixed, scores.shape[1]
+        chosen = selection.top_tokens(scores, self.shape[0] - before - after) + before
+        every = torch.arange(before + patches + after, device=scores.device).expand(len(scores), -1)
+        return torch.cat([every[:, :before], chosen, every[:, before + patches :]], 1)
+
+    def cost(self, *inputs: Activity) -> Cost:
+        tokens = inputs[0].node.neurons
+        return Cost([Work("comparison", tokens * (tokens - 1).bit_length(), 32)])
+
+
+class Gather(Move, saved=False):
+    """The tokens at some places. A place may come more than once."""
+
+    def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
+        return x.flatten(0, 1)[selection.in_batch(places, x.shape[1])].unflatten(0, places.shape)
+
+
+class Scatter(Move, saved=False):
+    """What a branch gives its tokens, in their places. The others get nothing."""
+
+    def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
+        return selection.put(x.new_zeros(1, len(x), *self.shape), places, x[None])[0]
+
+
+class Group(Node, saved=False):
+    """For each token, which of the kept ones has the nearest spike times."""
+
+    fixed: Fixed
+
+    def on_codes(self, codes: Tensor, kept: Tensor) -> Tensor:
+        return selection.likest_kept(codes, kept, self.fixed)
+
+    def on_spikes(self, neurons: ModuleType, times: Tensor, kept: Tensor) -> Tensor:
+        def apart(first: Tensor, second: Tensor) -> Tensor:
+            return neurons.distances(first, second, self.window)
+
+        return selection.likest_kept(times, kept, self.fixed, apart)
+
+    def cost(self, *inputs: Activity) -> Cost:
+        (tokens, channels), (kept,) = (x.node.shape for x in inputs)
+        pairs, bits = tokens * kept, (channels * self.window).bit_length()
+        return Cost(
+            [
+                Work("distance", 2 * pairs * channels, signed_bits(self.window)),
+                Work("distance", pairs * channels, bits),
+                Work("comparison", pairs, bits),
+            ],
+            pairs * channels,
+            pairs * channels,
+        )
+
+
+class Sizes(Wire, saved=False):
+    """How many of the first tokens each group holds."""
+
+    def on_codes(self, groups: Tensor, sizes: Tensor | None = None) -> Tensor:
+        return selection.group_sizes(groups, sizes, self.shape[0])
+
+    def cost(self, *inputs: Activity) -> Cost:
+        return Cost([Work("membrane", inputs[0].node.neurons, signed_bits(self.bound))])
+
+
+class Merge(Node, saved=False):
+    """Each group's mean, in which a token counts for all that it holds. Integers are rounded."""
+
+    def on_codes(self, x: Tensor, groups: Tensor, sizes: Tensor | None = None) -> Tensor:
+        sizes, count = torch.ones_like(groups) if sizes is None else sizes, self.shape[0]
+        if x.is_floating_point():
+            return selection.merge(x[None], sizes, groups, count)[0]
+        totals = groups.new_zeros(len(x) * count, x.shape[2])
+        totals.index_add_(
+            0, selection.in_batch(groups, count), (x * sizes[..., None]).flatten(0, 1)
+        )
+        held = selection.group_sizes(groups, sizes, count).view(-1, 1)
+        return ((totals + held // 2) // held).unflatten(0, (len(x), count)).to(x.dtype)
+
+    def on_spikes(self, neurons: ModuleType, x: Tensor, *others: Tensor) -> Tensor:
+        if self.kind != "spikes":
+            return self.on_codes(x, *others)
+        return self.window - self.on_codes(self.window - x, *others)
+
+    def cost(self, *inputs: Activity) -> Cost:
+        values, bits = inputs[0].node.neurons, signed_bits(self.bound * inputs[0].node.shape[0])
+        products = self.neurons + values * (len(inputs) > 2)
+        return Cost(
+            [Work("membrane", values, bits), Work("multiplication", products, bits, "multiply")]
+        )
+
+
+class Weigh(Wire, saved=False):
+    """Affinities times the sizes of their keys. Each row is halved until it fits 15 bits again."""
+
+    def on_codes(self, affinities: Tensor, sizes: Tensor) -> Tensor:
+        weighed = affinities * sizes.int()[:, None, None]
+        octaves = (LARGEST_AFFINITY + 1) << torch.arange(16, device=sizes.device)
+        shifts = torch.bucketize(weighed.amax(3, keepdim=True), octaves, right=True, out_int32=True)
+        return weighed.bitwise_right_shift_(shifts).short()
+
+    def cost(self, *inputs: Activity) -> Cost:
+        bits = signed_bits(LARGEST_AFFINITY * inputs[1].node.bound)
+        return Cost(
+            [
+                Work("multiplication", self.neurons, LARGEST_AFFINITY.bit_length(), "multiply"),
+                Work("comparison", self.neurons, bits),
+                Work("shift", self.neurons, bits),
+            ]
+        )
+
+
+class Stretch(Wire, saved=False):
+    """A sum over ``kept`` tokens, as if it were over ``tokens``.
+
+    Attributes:
+        source: The synapses that the sum has passed, if any. Their bias is left as it is.
+    """
+
+    tokens: int
+    kept: int
+    source: Linear | Skip | None
+
+    def on_codes(self, membrane: Tensor) -> Tensor:
+        bias = 0 if self.source is None else self.source.bias
+        return ((membrane - bias) * self.tokens + self.kept // 2) // self.kept + bias
+
+    def cost(self, *inputs: Activity) -> Cost:
+        return Cost([Work("multiplication", self.neurons, signed_bits(self.bound), "multiply")])
+
+
+class Rescale(Wire, saved=False):
+    """The stream in the unit that it has after some sums, without what they add.
+
+    Attributes:
+        sums: Each with the number of the input by which the stream enters.
+    """
+
+    sums: list[tuple[Sum, int]]
+
+    @property
+    def gain(self) -> Tensor:
+        return math.prod(node.gains[at] for node, at in self.sums)  # type: ignore[return-value]
+
+    def on_codes(self, stream: Tensor) -> Tensor:
+        return stream * self.gain
+
+    def cost(self, *inputs: Activity) -> Cost:
+        return Cost(scaling(self, self.gain))
