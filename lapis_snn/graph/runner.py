@@ -1,6 +1,8 @@
 """The two runners of a list of nodes: on codes, and on spikes."""
 
 import importlib
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +14,16 @@ from lapis_snn.functional import encode_ttfs
 from lapis_snn.graph.network import NodeList
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.attention import Affinities, Mixing
+from lapis_snn.graph.nodes.fire import Fire, Ladder
+from lapis_snn.graph.nodes.linear import Conv, Linear
 from lapis_snn.graph.nodes.masked import Masked
+from lapis_snn.graph.nodes.membrane import Sum
+from lapis_snn.graph.nodes.norm import Norm
 from lapis_snn.ops.backends import without_autocast
 
 _PAIRS_AT_ONCE = 2**20
 _FEWEST_QUERIES = 32
+_FUSED = {(Sum, Norm), *itertools.product((Conv, Linear), (Fire, Ladder))}
 
 
 class FrozenNetwork(NodeList):
@@ -25,10 +32,10 @@ class FrozenNetwork(NodeList):
     def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
         """The logits in the float model's units. A sample that holds a NaN gets NaN."""
         results: dict[str, list[Tensor]] = {name: [] for name in self.signature.outputs}
-        in_parts = self._large_affinities()
+        deferred = self._deferred()
         for piece in self.pieces(self.signature.gather(x, others, named)):
             spoiled = nan_samples(piece)
-            for node, value in self._walk(piece, in_parts):
+            for node, value in self._walk(piece, deferred):
                 if node.name in results:
                     value[spoiled] = torch.nan
                     results[node.name].append(value)
@@ -38,17 +45,17 @@ class FrozenNetwork(NodeList):
         """Run the nodes in order, and yield each with its output (see `Node` for the forms)."""
         return self._walk(x, {})
 
-    def _walk(self, x: Inputs, in_parts: dict[str, Node]) -> Iterator[tuple[Node, Tensor]]:
-        """The affinities ``in_parts`` are never whole: their reader makes them as it goes."""
+    def _walk(self, x: Inputs, deferred: dict[str, Node]) -> Iterator[tuple[Node, Tensor]]:
+        """What the nodes ``deferred`` give is never whole: their reader makes it as it goes."""
         batches = self.checked_inputs(x)
         reads = {
             node: [
                 source
                 for name in node.inputs
-                for source in (in_parts[name].inputs if name in in_parts else [name])
+                for source in (deferred[name].inputs if name in deferred else [name])
             ]
             for node in self
-            if node.name not in in_parts
+            if node.name not in deferred
         }
         last_reader = {name: node for node, names in reads.items() for name in names}
         values: dict[str, Tensor] = {}
@@ -56,16 +63,17 @@ class FrozenNetwork(NodeList):
             inputs = [values[name] for name in names] or [batches[node.name].detach()]
             # For each node anew: held across the yield, it would also change the caller's code.
             with without_autocast(inputs[0].device):
-                if node.inputs and node.inputs[0] in in_parts:
-                    values[node.name] = self._attend(in_parts[node.inputs[0]], node, *inputs)
+                source = deferred.get(node.inputs[0]) if node.inputs else None
+                if isinstance(source, Affinities):
+                    values[node.name] = self._attend(source, node, *inputs)
                 else:
-                    values[node.name] = self._run(node, inputs)
+                    values[node.name] = self._run(node, inputs, source)
             yield node, values[node.name]
             for name in {name for name in names if last_reader[name] is node}:
                 del values[name]
 
-    def _large_affinities(self) -> dict[str, Node]:
-        """Those that hold many pairs, and that only their own mixing reads."""
+    def _deferred(self) -> dict[str, Node]:
+        """The affinities that hold many pairs, and that only their own mixing reads."""
         read_otherwise = {
             name for node in self if not isinstance(node, Mixing) for name in node.inputs
         }
@@ -87,15 +95,27 @@ class FrozenNetwork(NodeList):
         parts = (self._run(affinities, [some, k]) for some in q.split(queries, 1))
         return torch.cat([self._run(mixing, [part, v]) for part in parts], 1)
 
-    def _run(self, node: Node, inputs: list[Tensor]) -> Tensor:
+    def _run(self, node: Node, inputs: list[Tensor], source: Any = None) -> Tensor:
+        """With a deferred ``source``, the inputs are those of that node."""
         raise NotImplementedError
 
 
 class IntegerNetwork(FrozenNetwork):
     """A network of integer weights and thresholds that multiplies codes. `freeze` makes one."""
 
-    def _run(self, node: Node, inputs: list[Tensor]) -> Tensor:
-        return node.on_codes(*inputs)
+    def _deferred(self) -> dict[str, Node]:
+        """And what one layer of neurons alone reads, if a kernel does the work of both."""
+        readers = Counter(name for node in self for name in node.inputs)
+        reader = {node.inputs[0]: type(node) for node in self if node.inputs}
+        return super()._deferred() | {
+            node.name: node
+            for node in self
+            if readers[node.name] == len(node.inputs) == 1
+            and (type(node), reader.get(node.name)) in _FUSED
+        }
+
+    def _run(self, node: Node, inputs: list[Tensor], source: Any = None) -> Tensor:
+        return source.into(node, *inputs) if source else node.on_codes(*inputs)
 
 
 class SpikingNetwork(FrozenNetwork):
@@ -118,6 +138,6 @@ class SpikingNetwork(FrozenNetwork):
             if node.kind == "spikes"
         }
 
-    def _run(self, node: Node, inputs: list[Tensor]) -> Tensor:
+    def _run(self, node: Node, inputs: list[Tensor], source: Any = None) -> Tensor:
         backend = "cpu" if self.event_driven and inputs[0].device.type == "cpu" else "reference"
         return node.on_spikes(importlib.import_module(f"lapis_snn.ops.spiking.{backend}"), *inputs)

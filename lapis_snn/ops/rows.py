@@ -14,14 +14,14 @@ _VALUES_A_THREAD = 2**14
 _LONG_ROW = 512
 
 
-def map_to_bytes(kernel: Any, x: Tensor, constants: list[Tensor], *others: Any) -> Tensor:
-    """Run ``kernel(start, stop, rows, *constants, *others, out)``, which fills bytes like ``x``.
+def map_rows(kernel: Any, x: Tensor, constants: list[Tensor], dtype: Any, *others: Any) -> Tensor:
+    """Run ``kernel(start, stop, rows, *constants, *others, out)``, which fills an array like ``x``.
 
     Each constant comes with as few rows and columns as it needs; `row_of` spreads it out.
     """
     x, *constants = torch.broadcast_tensors(x, *constants)
     order = sorted(range(x.dim()), key=lambda axis: (x.shape[axis] > 1, -x.stride()[axis]))
-    out = np.empty([x.shape[axis] for axis in order], np.uint8)
+    out = np.empty([x.shape[axis] for axis in order], dtype)
     if out.size:
         width = out.shape[-1]
         arrays = [_fewest_rows(constant.permute(order)) for constant in constants]

@@ -45,6 +45,44 @@ def test_products_do_not_saturate_on_the_largest_codes(window):
         assert_weighs(torch.full((2, 300), window), weights, window)
 
 
+@on_x86
+@pytest.mark.parametrize("shape", [(1, 1, 1), (53, 147, 67), (700, 1000, 3)], ids=str)
+@pytest.mark.parametrize("scale", [2, 2**26])
+def test_fused_neurons_change_exactly_at_their_thresholds(shape, scale):
+    rows, taps, neurons = shape
+    codes, weights = torch.randint(64, (rows, taps)), torch.randint(-31, 32, (neurons, taps))
+    gain, threshold = torch.randint(1, scale, (2, neurons)) * torch.tensor([[1], [999]])
+    sums = codes @ weights.T * gain
+    # The first row lands on a threshold, or one below it.
+    bias = 30 * threshold - sums[0] - torch.randint(2, (neurons,))
+    operands = codes.byte(), weights.char(), 63
+    found = cpu.weigh_and_fire(*operands, [gain, bias, threshold], 200)
+    assert torch.equal(found.long(), ((sums + bias) // threshold).clamp(0, 200))
+
+    upper = (threshold[:, None] * torch.arange(20, 60)).to(
+        torch.int32 if scale == 2 else torch.int64
+    )
+    for lower in (-upper[:, :0], upper[:, :9].flip(1) - upper[:, :1]):
+        membrane = (sums + bias)[..., None]
+        expected = (membrane >= upper).sum(2).maximum((membrane <= lower).sum(2))
+        assert torch.equal(
+            cpu.weigh_and_climb(*operands, gain, bias, upper, lower).long(), expected
+        )
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 70), (5, 70)])
+def test_sums_and_shifts_of_membranes_are_exact(count, shape):
+    membranes = [x.mT for x in torch.randint(-(2**40), 2**40, (count, 3, 70, 5))]
+    gains, bias = torch.randint(-999, 999, (count, *shape)), torch.randint(2**45, (5, 1))
+    expected = sum(x * gain for x, gain in zip(membranes, gains, strict=True)) + bias
+    assert torch.equal(cpu.weighted_sum(membranes, gains, bias), expected)
+    shifts = torch.randint(9, shape)
+    assert torch.equal(
+        cpu.shifted(expected, shifts), (2 * expected + 2**shifts) // 2 ** (shifts + 1)
+    )
+
+
 def test_weights_of_another_width_are_refused():
     with pytest.raises(ValueError, match="8 inputs do not fit"):
         cpu.weigh(torch.ones(1, 8).byte(), torch.ones(1, 12).char(), 15, *torch.ones(2, 1).long())
@@ -82,6 +120,14 @@ def test_a_tokens_moments_are_the_references(centred, size, floor):
     tokens = torch.randint(-size, size, (3, 7, 45))
     found, expected = (form.moments(tokens, centred, floor) for form in (cpu, reference))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(("size", "floor"), [(1, 0), (2**16, 3), (2**30, 9)])
+def test_a_norms_codes_are_the_references(centred, size, floor):
+    tokens, unit = torch.randint(-size, size, (3, 7, 45)), torch.randint(1, 2**14, (45,))
+    arguments = tokens, unit, centred, floor, list(torch.randint(2**17, (2, 45))), 63
+    assert torch.equal(cpu.norm_codes(*arguments), reference.norm_codes(*arguments))
 
 
 def test_affinities_are_the_references():
@@ -132,6 +178,8 @@ def test_every_node_gives_the_same_by_kernels_and_by_plain_torch(network, monkey
     monkeypatch.setattr(integer, "VALUES_WORTH_A_LAUNCH", 1)
     for (node, found), (_, plain) in zip(network.trace(x), expected, strict=True):
         assert found.dtype == plain.dtype and torch.equal(found, plain), node.name
+    # Unlike a trace, a call fuses synapses and sums with their neurons.
+    assert torch.equal(network(x), expected[-1][1])
     assert verify(network, to_snn(network), [x])
 
 
@@ -143,8 +191,8 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
     monkeypatch.setattr(runner, "_FEWEST_QUERIES", 5)
     run, queries = network._run, set()
 
-    def watch(node, inputs):
-        value = run(node, inputs)
+    def watch(node, *arguments):
+        value = run(node, *arguments)
         if isinstance(node, runner.Affinities):
             queries.add(value.shape[2])
         return value
@@ -157,7 +205,7 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
 @on_x86
 def test_products_are_exact_with_avx2_alone():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    chosen = "-q", __file__, "-k", "of_bytes or saturate or (every_node and vit)"
+    chosen = "-q", __file__, "-k", "of_bytes or saturate or fused_neurons or (every_node and vit)"
     assert " passed" in run_python("-m", "pytest", *chosen, ONEDNN_MAX_CPU_ISA="AVX2", **avx2)
 
 

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, scaling, signed_bits
 from lapis_snn.graph.node import Node
+from lapis_snn.graph.nodes.fire import Fire, Ladder
 from lapis_snn.graph.sliding import pad, seen_by_windows, windows
 from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.spiking.reference import accumulate
 
 FLOAT32_IS_EXACT_BELOW = 2**24
 FLOAT64_IS_EXACT_BELOW = 2**53
+# Up to here, a quotient in float64 stays nearer than half an integer of its numerator.
+_ROUNDS_EXACTLY_BELOW = 2**49
 
 
 class Affine(Node, saved=False):
@@ -34,15 +37,26 @@ class Affine(Node, saved=False):
     channel_axis = -1
 
     def on_codes(self, codes: Tensor) -> Tensor:
-        form, synapses = form_for(codes), self._synapses()
-        if (
-            not self.pooled
-            and len(synapses) == 1
-            and form.multiplies_bytes(synapses.shape[2], self.window)
-        ):
-            return self._on_bytes(form, codes, synapses[0])
+        if self._takes_bytes(codes):
+            return self._on_bytes(codes)
         dtype = torch.float32 if self._float32_is_exact(codes) else torch.float64
         return self._charged(self.weigh(codes.to(dtype)).round_().long())
+
+    def into(self, neurons: Fire | Ladder, codes: Tensor) -> Tensor:
+        """``neurons.on_codes(self.on_codes(codes))``, in one kernel where there is one."""
+        if not self._takes_bytes(codes):
+            return neurons.on_codes(self.on_codes(codes))
+        form: Any = form_for(codes)
+        if isinstance(neurons, Fire):
+            bias = self.bias + neurons.head_start
+            line = self._by_channel(self.gain, bias, neurons.threshold)
+            if line and self.bound + bias.abs().max() < _ROUNDS_EXACTLY_BELOW:
+                return self._by_kernel(form.weigh_and_fire, codes, line, neurons.window)
+        elif neurons.lower.dtype == neurons.upper.dtype:
+            charge = self._by_channel(self.gain, self.bias)
+            if charge and (ladders := self._by_channel(neurons.upper, neurons.lower, rungs=1)):
+                return self._by_kernel(form.weigh_and_climb, codes, *charge, *ladders)
+        return neurons.on_codes(self.on_codes(codes))
 
     def on_spikes(self, neurons: ModuleType, spikes: Tensor) -> Tensor:
         if not self.pooled:
@@ -79,25 +93,35 @@ class Affine(Node, saved=False):
         """``[groups, rows, outputs]`` in the shape of the output for ``x``."""
         raise NotImplementedError
 
-    def _on_bytes(self, form: ModuleType, codes: Tensor, synapses: Tensor) -> Tensor:
+    def _takes_bytes(self, codes: Tensor) -> bool:
+        groups, _, taps = self._synapses().shape
+        is_plain = groups == 1 and not self.pooled
+        return is_plain and form_for(codes).multiplies_bytes(taps, self.window)
+
+    def _on_bytes(self, codes: Tensor) -> Tensor:
         """The kernel applies the gain and the bias too, unless they vary from row to row."""
-        rows, outputs = self._fields_of(codes)[0], len(synapses)
-        gain, bias = (
-            x.expand(self.shape).movedim(self.channel_axis, -1) for x in (self.gain, self.bias)
-        )
-        if any(
-            step and size > 1
-            for x in (gain, bias)
-            for step, size in zip(x.stride()[:-1], x.shape, strict=False)
-        ):
-            ones = gain.new_ones(outputs)
-            return self._charged(
-                self._arranged(form.weigh(rows, synapses, self.window, ones, 0 * ones)[None], codes)
-            )
-        first = (0,) * (gain.dim() - 1)
-        return self._arranged(
-            form.weigh(rows, synapses, self.window, gain[first], bias[first])[None], codes
-        )
+        weigh = form_for(codes).weigh
+        if charge := self._by_channel(self.gain, self.bias):
+            return self._by_kernel(weigh, codes, *charge)
+        ones = self.gain.new_ones(len(self.weight))
+        return self._charged(self._by_kernel(weigh, codes, ones, 0 * ones))
+
+    def _by_kernel(self, kernel: Any, codes: Tensor, *constants: Any) -> Tensor:
+        found = kernel(self._fields_of(codes)[0], self._synapses()[0], self.window, *constants)
+        return self._arranged(found[None], codes)
+
+    def _by_channel(self, *constants: Tensor, rungs: int = 0) -> list[Tensor] | None:
+        """Each with a row for each output channel; None if one varies from place to place.
+
+        They broadcast to a sample, with ``rungs`` more axes behind.
+        """
+        places, axis, rows = len(self.shape) - 1, self.channel_axis % len(self.shape), []
+        for x in constants:
+            spread = x.expand(*self.shape, *x.shape[x.dim() - rungs :]).movedim(axis, places)
+            if any(spread.stride(at) and spread.shape[at] > 1 for at in range(places)):
+                return None
+            rows.append(spread[(0,) * places])
+        return rows
 
     def _traffic(self, source: Activity) -> tuple[float, float]:
         """How many synapses get a spike, and how many a value that is not zero."""

@@ -1,10 +1,11 @@
 """Nodes that take membranes and give one, with no spike between."""
 
-import torch
 from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
 from lapis_snn.graph.node import Wire
+from lapis_snn.graph.nodes.norm import Norm
+from lapis_snn.ops.integer import form_for
 
 
 class Sum(Wire):
@@ -17,10 +18,13 @@ class Sum(Wire):
     bias: Tensor
 
     def on_codes(self, *membranes: Tensor) -> Tensor:
-        total = self.bias
-        for membrane, gain in zip(membranes, self.gains, strict=True):
-            total = torch.addcmul(total, membrane, gain)
-        return total
+        return form_for(membranes[0]).weighted_sum(membranes, self.gains, self.bias)
+
+    def into(self, norm: Norm, membrane: Tensor) -> Tensor:
+        """``norm.on_codes(self.on_codes(membrane))``, in one kernel if it only scales."""
+        if self.bias.any():
+            return norm.on_codes(self.on_codes(membrane))
+        return norm.on_codes(membrane, self.gains[0])
 
     def cost(self, *inputs: Activity) -> Cost:
         additions = (len(inputs) - 1 + bool(self.bias.any())) * self.neurons
@@ -34,7 +38,7 @@ class Narrow(Wire):
     shifts: Tensor
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        return (membrane + (1 << self.shifts >> 1)) >> self.shifts
+        return form_for(membrane).shifted(membrane, self.shifts)
 
     def cost(self, *inputs: Activity) -> Cost:
         shifted = int(self.shifts.expand(self.shape).count_nonzero())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, signed_bits
 from lapis_snn.graph.nodes.fire import Dividing
-from lapis_snn.ops.integer import form_for
+from lapis_snn.ops.integer import form_for, reference
 from lapis_snn.ops.integer.reference import TOKEN_BITS
 
 
@@ -25,10 +25,17 @@ class Norm(Dividing):
     centred: bool
     floor: int
 
-    def on_codes(self, membrane: Tensor) -> Tensor:
-        values, variance = self._moments(membrane)
-        # Below 2^52, the float64 root of a whole number never rounds up to a whole number.
-        return self.quotient_codes(values, variance.double().sqrt().long().clamp_(min=1))
+    def on_codes(self, membrane: Tensor, unit: Tensor | None = None) -> Tensor:
+        """The membrane is first multiplied by ``unit``, if there is one."""
+        unit = membrane.new_ones(()) if unit is None else unit
+        parts = [x.expand(self.shape).flatten(-self.axes) for x in (unit, self.gain, self.offset)]
+        tokens, form = membrane.flatten(-self.axes), form_for(membrane)
+        if any(x.stride(at) and x.shape[at] > 1 for x in parts for at in range(x.dim() - 1)):
+            form = reference
+        else:
+            parts = [x[(0,) * (x.dim() - 1)] for x in parts]
+        codes = form.norm_codes(tokens, parts[0], self.centred, self.floor, parts[1:], self.window)
+        return codes.reshape(membrane.shape)
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
         values, variance = self._moments(membrane)

@@ -1,36 +1,24 @@
 """The integer operators as CPU kernels, each one pass over memory."""
 
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from lapis_snn.ops.integer import reference
 from lapis_snn.ops.integer.cpu_attention import (
     affinities_of_distances,
     affinities_of_scores,
     distances,
     row_sums,
 )
+from lapis_snn.ops.integer.cpu_fused import weigh_and_climb, weigh_and_fire
+from lapis_snn.ops.integer.cpu_ladders import rungs_reached
 from lapis_snn.ops.integer.cpu_products import multiplies_bytes, weigh
 from lapis_snn.ops.integer.reference import FRACTION_BITS, TOKEN_BITS
 from lapis_snn.ops.jit import kernel, parallel_for, step
-from lapis_snn.ops.lanes import (
-    aligned_zeros,
-    any_negative,
-    fit,
-    if_at_least,
-    length,
-    load,
-    put,
-    take,
-    zeros,
-)
-from lapis_snn.ops.llvm import REGISTER
-from lapis_snn.ops.rows import as_array, map_to_bytes, row_of
+from lapis_snn.ops.rows import as_array, map_rows, row_of
 
 __all__ = [
     "affinities_of_distances",
@@ -39,46 +27,45 @@ __all__ = [
     "floor_to_codes",
     "moments",
     "multiplies_bytes",
+    "norm_codes",
     "quotient_codes",
     "row_sums",
     "rungs_reached",
+    "shifted",
     "weigh",
+    "weigh_and_climb",
+    "weigh_and_fire",
+    "weighted_sum",
 ]
-
-#: Bytes of rungs that are compared at once, and rungs between two looks at whether any is met.
-_CLIMBING_AT_ONCE, _RUNGS_AT_ONCE = 4 * REGISTER, 8
 
 
 def floor_to_codes(
     membrane: Tensor, threshold: Tensor, window: int, head_start: Tensor | None = None
 ) -> Tensor:
     head_start = torch.zeros_like(threshold) if head_start is None else head_start
-    return map_to_bytes(_floor, membrane.long(), [threshold.double(), head_start.long()], window)
+    return map_rows(
+        _floor, membrane.long(), [threshold.double(), head_start.long()], np.uint8, window
+    )
 
 
 def quotient_codes(x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int) -> Tensor:
-    return map_to_bytes(_divide, x.long(), [divisor.long(), gain.long(), offset.long()], window)
+    return map_rows(
+        _divide, x.long(), [divisor.long(), gain.long(), offset.long()], np.uint8, window
+    )
 
 
-def rungs_reached(membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
-    shape = upper.shape[:-1]
-    varying = [axis - len(shape) for axis, size in enumerate(shape) if size > 1]
-    if len(varying) > 1 or lower.shape[:-1] != shape or lower.dtype != upper.dtype:
-        return reference.rungs_reached(membrane, upper, lower)
-    axis = (
-        varying[0]
-        if varying
-        else max(range(membrane.dim()), key=lambda a: (membrane.stride(a) == 1, membrane.shape[a]))
-    )
-    moved = membrane.long().movedim(axis, -1)
-    rows = as_array(moved).reshape(-1, moved.shape[-1])
-    ladders = (
-        as_array(x.flatten(0, -2).expand(rows.shape[1], -1)) for x in (upper[None], lower[None])
-    )
-    codes = np.empty(rows.shape, np.uint8)
-    strips = math.ceil(rows.shape[1] * upper.element_size() / _CLIMBING_AT_ONCE)
-    parallel_for(_climb, strips, rows, *ladders, codes)
-    return torch.from_numpy(codes).view(moved.shape).movedim(-1, axis)
+def weighted_sum(membranes: Sequence[Tensor], gains: Tensor, bias: Tensor) -> Tensor:
+    """Two membranes a pass."""
+    total = bias.long()
+    for at in range(0, len(membranes), 2):
+        first, *others = (x.long() for x in membranes[at : at + 2])
+        second = [*others, gains[at + 1].long()] if others else [total.new_zeros(())] * 2
+        total = map_rows(_sum, first, [gains[at].long(), *second, total], np.int64)
+    return total
+
+
+def shifted(membrane: Tensor, shifts: Tensor) -> Tensor:
+    return map_rows(_shift, membrane.long(), [shifts.long()], np.int64)
 
 
 def moments(tokens: Tensor, centred: bool, floor: int) -> tuple[Tensor, Tensor]:
@@ -89,6 +76,16 @@ def moments(tokens: Tensor, centred: bool, floor: int) -> tuple[Tensor, Tensor]:
         torch.from_numpy(values).view(tokens.shape),
         torch.from_numpy(variance).view(*tokens.shape[:-1], 1),
     )
+
+
+def norm_codes(
+    tokens: Tensor, unit: Tensor, centred: bool, floor: int, line: list[Tensor], window: int
+) -> Tensor:
+    rows = as_array(tokens.long()).reshape(-1, tokens.shape[-1])
+    constants = (as_array(x.long().reshape(-1).expand(rows.shape[1])) for x in (unit, *line))
+    codes = np.empty(rows.shape, np.uint8)
+    parallel_for(_norm, len(rows), rows, *constants, bool(centred), floor, window, codes, grain=32)
+    return torch.from_numpy(codes).view(tokens.shape)
 
 
 @kernel
@@ -146,51 +143,32 @@ def _divide_row(
 
 
 @kernel
-def _climb(
-    start: int, stop: int, membranes: ndarray, upper: ndarray, lower: ndarray, codes: ndarray
+def _sum(
+    start: int,
+    stop: int,
+    firsts: ndarray,
+    gains: ndarray,
+    seconds: ndarray,
+    second_gains: ndarray,
+    biases: ndarray,
+    totals: ndarray,
 ) -> None:
-    """A task is a strip of columns, each with its own ladders.
-
-    Comparing a vector with one rung after another is faster than halving, which needs gathers.
-    """
-    zero = zeros(upper, _CLIMBING_AT_ONCE)
-    width = length(zero)
-    rising = aligned_zeros(upper.shape[1] * width, upper.dtype)
-    falling = aligned_zeros(lower.shape[1] * width, upper.dtype)
-    for first in range(start * width, stop * width, width):
-        # Inverting all bits reverses the order, so the falling ladder is climbed too.
-        _lay_rungs(upper[first : first + width], 0, width, rising)
-        _lay_rungs(lower[first : first + width], -1, width, falling)
-        _climb_strip(membranes, first, rising, falling, codes, zero)
+    spares = np.empty((4, totals.shape[1]), np.int64)
+    for row in range(start, stop):
+        x, gain = firsts[row], row_of(gains, row, spares[0])
+        y, of_y = row_of(seconds, row, spares[1]), row_of(second_gains, row, spares[2])
+        bias, total = row_of(biases, row, spares[3]), totals[row]
+        for n in range(len(total)):
+            total[n] = x[n] * gain[n] + y[n] * of_y[n] + bias[n]
 
 
-@step
-def _lay_rungs(ladders: ndarray, flip: int, width: int, rungs: ndarray) -> None:
-    for lane in range(width):
-        ladder = ladders[min(lane, len(ladders) - 1)]
-        for rung in range(len(ladder)):
-            rungs[np.uintp(rung * width + lane)] = ladder[rung] ^ flip
-
-
-@step
-def _climb_strip(
-    membranes: ndarray, first: int, rising: ndarray, falling: ndarray, codes: ndarray, zero: Any
-) -> None:
-    for row in range(len(codes)):
-        membrane = fit(take(membranes[row], first, zero), zero)
-        risen, fallen = _reach(membrane, rising, zero), _reach(membrane ^ -1, falling, zero)
-        put(codes[row], first, if_at_least(risen, fallen, risen, fallen))
-
-
-@step
-def _reach(membrane: Any, rungs: ndarray, zero: Any) -> Any:
-    reached = zero
-    for rung in range(len(rungs) // length(zero)):
-        level = load(rungs, rung * length(zero), zero)
-        reached = if_at_least(membrane, level, reached + 1, reached)
-        if (rung + 1) % _RUNGS_AT_ONCE == 0 and not any_negative(zero + rung - reached):
-            break
-    return reached
+@kernel
+def _shift(start: int, stop: int, membranes: ndarray, shifts: ndarray, out: ndarray) -> None:
+    spare = np.empty(out.shape[1], np.int64)
+    for row in range(start, stop):
+        membrane, shift, narrowed = membranes[row], row_of(shifts, row, spare), out[row]
+        for n in range(len(narrowed)):
+            narrowed[n] = membrane[n] + (1 << shift[n] >> 1) >> shift[n]
 
 
 @kernel
@@ -205,6 +183,28 @@ def _moments(
 ) -> None:
     for row in range(start, stop):
         variance[row] = _token_moments(tokens[row], centred, floor, values[row])
+
+
+@kernel
+def _norm(
+    start: int,
+    stop: int,
+    tokens: ndarray,
+    unit: ndarray,
+    gains: ndarray,
+    offsets: ndarray,
+    centred: bool,
+    floor: int,
+    window: int,
+    codes: ndarray,
+) -> None:
+    scaled, values, divisors = np.empty((3, len(unit)), np.int64)
+    for row in range(start, stop):
+        token = tokens[row]
+        for n in range(len(unit)):
+            scaled[n] = token[n] * unit[n]
+        divisors[:] = max(1, np.int64(np.sqrt(_token_moments(scaled, centred, floor, values))))
+        _divide_row(values, divisors, gains, offsets, np.float64(window), codes[row])
 
 
 @step

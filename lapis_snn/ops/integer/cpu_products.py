@@ -53,20 +53,31 @@ def multiplies_bytes(taps: int, window: int) -> bool:
 
 def weigh(codes: Tensor, weights: Tensor, window: int, gain: Tensor, bias: Tensor) -> Tensor:
     """``codes @ weights.T * gain + bias`` in int64, with a gain and a bias for each neuron."""
+    constants = as_array(gain.long()), as_array(bias.long())
+    return run_on_tiles(_weigh, codes, weights, window, torch.int64, *constants)
+
+
+def run_on_tiles(
+    body: Any, codes: Tensor, weights: Tensor, window: int, dtype: torch.dtype, *constants: Any
+) -> Tensor:
+    """Run a kernel whose task is one tile for one block of rows, and which fills the result.
+
+    An element of the codes and the weights that it gets is a quad.
+    """
     (rows, taps), neurons = codes.shape, len(weights)
     if weights.shape[1] != taps:
         raise ValueError(f"{taps} inputs do not fit weights shaped {list(weights.shape)}")
     if taps % 4:
         codes, weights = (torch.nn.functional.pad(x, (0, -taps % 4)) for x in (codes, weights))
     block = ROWS * math.ceil(rows / math.ceil(rows * taps / CODES_AT_ONCE) / ROWS)
-    membranes = np.empty((rows, neurons), np.int64)
+    out = codes.new_empty(rows, neurons, dtype=dtype)
     parallel_for(
-        _weigh,
+        body,
         math.ceil(rows / block) * math.ceil(neurons / NEURONS),
         *(as_array(x).view(np.int32) for x in (codes, weights)),
-        *(window, block, as_array(gain.long()), as_array(bias.long()), membranes),
+        *(window, block, *constants, out.numpy()),
     )
-    return torch.from_numpy(membranes)
+    return out
 
 
 @kernel
@@ -81,15 +92,26 @@ def _weigh(
     bias: ndarray,
     membranes: ndarray,
 ) -> None:
-    """A task is one tile for one block of rows. An element of the codes or weights is a quad."""
-    quads, tiles = codes.shape[1], -(-len(weights) // NEURONS)
-    tile, sums = aligned_zeros(quads * NEURONS, np.int32), aligned_zeros(ROWS * NEURONS, np.int32)
+    tile = aligned_zeros(codes.shape[1] * NEURONS, np.int32)
+    sums = aligned_zeros(ROWS * NEURONS, np.int32)
     for task in range(start, stop):
-        rows = slice(task // tiles * block, (task // tiles + 1) * block)
-        some = slice(task % tiles * NEURONS, (task % tiles + 1) * NEURONS)
-        _pack(weights[some], tile)
-        run = quads if VNNI else _longest_run(tile, window)
-        _sweep(codes[rows], tile, run, sums, gain[some], bias[some], membranes[rows], some.start)
+        rows, some = task_of(task, block, len(weights))
+        run = load_tile(weights[some], window, tile)
+        sweep(codes[rows], tile, run, sums, gain[some], bias[some], membranes[rows], some.start)
+
+
+@step
+def task_of(task: int, block: int, neurons: int) -> tuple[slice, slice]:
+    """Its rows and its neurons."""
+    top, tile = divmod(task, -(-neurons // NEURONS))
+    return slice(top * block, (top + 1) * block), slice(tile * NEURONS, (tile + 1) * NEURONS)
+
+
+@step
+def load_tile(weights: ndarray, window: int, tile: ndarray) -> int:
+    """Fill the tile, and give the length of its runs."""
+    _pack(weights, tile)
+    return weights.shape[1] if VNNI else _longest_run(tile, window)
 
 
 @step
@@ -134,7 +156,7 @@ def _runs_fit(tile: ndarray, run: int, limit: int) -> bool:
 
 
 @step
-def _sweep(
+def sweep(
     codes: ndarray,
     tile: ndarray,
     run: int,
@@ -146,7 +168,7 @@ def _sweep(
 ) -> None:
     wide = zeros(gain, REGISTER)
     for top in range(0, len(codes), ROWS):
-        _multiply(codes[top:], tile, run, sums)
+        multiply(codes[top:], tile, run, sums)
         for row in range(min(ROWS, len(codes) - top)):
             found, out = sums[row * NEURONS :], membranes[top + row, first_neuron:]
             for n in range(0, len(gain), length(wide)):
@@ -155,7 +177,7 @@ def _sweep(
 
 
 @step
-def _multiply(codes: ndarray, tile: ndarray, run: int, sums: ndarray) -> None:
+def multiply(codes: ndarray, tile: ndarray, run: int, sums: ndarray) -> None:
     """Fill ``sums`` for the first `ROWS` rows. If there are fewer, the last is repeated."""
     zero, quads, last = zeros(tile, LINE), codes.shape[1], len(codes) - 1
     u, v, w = codes[0], codes[min(1, last)], codes[min(2, last)]

@@ -1,6 +1,7 @@
 """The integer operators in plain torch, on any device."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ FRACTION_BITS = 12
 
 
 def multiplies_bytes(taps: int, window: int) -> bool:
-    """Whether this form has ``weigh`` for such a layer. If not, a node multiplies floats."""
+    """Whether this form has ``weigh`` and its fused forms for such a layer."""
     return False
 
 
@@ -23,6 +24,19 @@ def floor_to_codes(
     charged = membrane if head_start is None else membrane + head_start
     # Below 2^53, a float64 quotient never rounds up to a whole number. Integer division is slow.
     return charged.double().div_(threshold).floor_().clamp_(0, window).to(torch.uint8)
+
+
+def weighted_sum(membranes: Sequence[Tensor], gains: Tensor, bias: Tensor) -> Tensor:
+    """Each membrane times its gain, plus the bias."""
+    total = bias
+    for membrane, gain in zip(membranes, gains, strict=True):
+        total = torch.addcmul(total, membrane, gain)
+    return total
+
+
+def shifted(membrane: Tensor, shifts: Tensor) -> Tensor:
+    """Shifted right, with halves rounded up."""
+    return (membrane + (1 << shifts >> 1)) >> shifts
 
 
 def as_threshold(x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,6 +81,16 @@ def moments(tokens: Tensor, centred: bool, floor: int) -> tuple[Tensor, Tensor]:
     shifts = torch.bucketize(largest, octaves, right=True)
     values, floors = tokens >> shifts, torch.full_like(shifts, floor) >> shifts
     return values, values.square().sum(-1, keepdim=True) // width + floors.square()
+
+
+def norm_codes(
+    tokens: Tensor, unit: Tensor, centred: bool, floor: int, line: list[Tensor], window: int
+) -> Tensor:
+    """`quotient_codes` of the `moments` of ``tokens * unit``; ``line`` is their gain and offset."""
+    values, variance = moments(tokens * unit, centred, floor)
+    # Below 2^52, the float64 root of a whole number never rounds up to a whole number.
+    deviation = variance.double().sqrt().long().clamp_(min=1)
+    return quotient_codes(values, deviation, line[0], line[1], window)
 
 
 def distances(q: Tensor, k: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lapis_snn.ops.integer import cpu as integer
 from lapis_snn.ops.jit import kernel, parallel_for, step
 from lapis_snn.ops.lanes import fit, if_at_least, length, put, take, zeros
 from lapis_snn.ops.llvm import REGISTER
-from lapis_snn.ops.rows import as_array, map_to_bytes, row_of
+from lapis_snn.ops.rows import as_array, map_rows, row_of
 from lapis_snn.ops.spiking import cpu_synapses, reference
 
 #: Rows that share one packing of the weights.
@@ -54,8 +54,8 @@ def relay(times: Tensor, weights: Tensor, window: int) -> Tensor:
 def fire(membrane: Tensor, threshold: Tensor, window: int) -> Tensor:
     # Below 2^23, a membrane that is too large for int32 fires at once.
     narrow = threshold.numel() and threshold.max() < 2**23
-    return map_to_bytes(
-        _fire, membrane.long(), [threshold.int() if narrow else threshold.long()], window
+    return map_rows(
+        _fire, membrane.long(), [threshold.int() if narrow else threshold.long()], np.uint8, window
     )
 
 
