@@ -1,7 +1,8 @@
 """Make an environment beside this file, and run something in it. Needs only Python.
 
 python bootstrap.py demo [OPTIONS]        the package alone, then `lapis-snn demo`
-python bootstrap.py test [OPTIONS]        with every host library, then pytest and the doctests
+python bootstrap.py test [OPTIONS]        with every host library, then pytest; --slow runs more
+python bootstrap.py docs                  the manual as a site, in build/site
 python bootstrap.py lint                  ruff, mypy and import-linter
 python3.10 bootstrap.py lava [OPTIONS]    with lava-dl and spikingjelly 0.0.0.0.14, then pytest
 """
@@ -22,6 +23,13 @@ PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 OLD_TORCH_TESTS = ["tests/core", "tests/hosts", "tests/laplex"]
 # Its Triton cannot interpret a scan; the other environment tests that.
 OLD_TORCH_TESTS += ["--ignore=tests/laplex/test_triton.py"]
+
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+CPU_INDEX_IS_SET = CPU_INDEX in os.environ.get("PIP_EXTRA_INDEX_URL", "")
+CPU_ADVICE = (
+    "torch's usual build brings about 5 GB of CUDA libraries, and this machine shows no GPU.\n"
+    f"For its CPU build, stop now and set PIP_EXTRA_INDEX_URL={CPU_INDEX}"
+)
 
 
 def check_compiler() -> None:
@@ -47,9 +55,11 @@ def environment(name: str, extras: str) -> Path:
         if extras == "dev":
             check_compiler()
         print(f"Installing into {folder}; the first time takes some minutes.", file=sys.stderr)
+        if sys.platform == "linux" and not shutil.which("nvidia-smi") and not CPU_INDEX_IS_SET:
+            print(CPU_ADVICE, file=sys.stderr)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         project = f"{ROOT}[{extras}]" if extras else str(ROOT)
-        install = [programs / "python", "-m", "pip", "install", "--quiet", "--editable", project]
+        install = [programs / "python", "-m", "pip", "install", "--editable", project]
         subprocess.run(install, check=True, stdout=sys.stderr)
         installed.write_bytes(bytes(ROOT))
     return programs
@@ -67,6 +77,9 @@ def commands(task: str, options: list[str]) -> list[list[object]]:
     programs = environment(".venv", "dev")
     if task == "test":
         return [[programs / "python", "-m", "pytest", *PARALLEL, *options]]
+    if task == "docs":
+        strictly = ["--fail-on-warning", "--fresh-env", "--quiet"]
+        return [[programs / "sphinx-build", *strictly, "docs", "build/site", *options]]
     return [
         [programs / "ruff", "check"],
         [programs / "ruff", "format", "--check"],
@@ -77,7 +90,7 @@ def commands(task: str, options: list[str]) -> list[list[object]]:
 
 def main() -> None:
     task, *options = sys.argv[1:] or [""]
-    if task not in ("demo", "test", "lint", "lava"):
+    if task not in ("demo", "test", "docs", "lint", "lava"):
         sys.exit(__doc__)
     try:
         for command in commands(task, options):

@@ -22,9 +22,10 @@ from lapis_snn._batches import (
     to_device,
 )
 from lapis_snn._copies import copy_of
+from lapis_snn._running import device_of
 from lapis_snn.converters.comparison import Comparison
 from lapis_snn.converters.float_layers import float_layers
-from lapis_snn.converters.frontend.prepare import device_of, unwrapped
+from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.converters.verify import as_integer_value
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.graph.runner import FrozenNetwork

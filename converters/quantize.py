@@ -18,6 +18,7 @@ from lapis_snn._batches import (
     to_device,
 )
 from lapis_snn._host_neurons import check_not_spiking
+from lapis_snn._running import device_of
 from lapis_snn.converters.compare import compare
 from lapis_snn.converters.float_layers import float_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import (
@@ -25,7 +26,6 @@ from lapis_snn.converters.frontend.prepare import (
     Rules,
     apply_rules,
     check_rules,
-    device_of,
     private_copy,
     unwrapped,
 )

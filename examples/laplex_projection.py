@@ -1,68 +1,83 @@
-"""How well fixed random projections keep the distances between images.
+"""Fixed projections of pixels, scored by logistic regression, as in the LAPLEX paper.
 
 python examples/laplex_projection.py --root data
 """
 
 import argparse
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
 
 from lapis_snn.datasets import load_split
+from lapis_snn.functional import laplex
 from lapis_snn.nn import LaplexLinear
 
-
-def gaussian(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
-    nn.init.normal_(layer.weight)
-    return layer
+Data = tuple[Tensor, Tensor]
 
 
-PROJECTIONS: dict[str, Callable[[int, int], nn.Module]] = {
-    "Gaussian": gaussian,
-    "CountSketch": LaplexLinear.count_sketch,
-    "LAPLEX, a soft CountSketch": partial(LaplexLinear.count_sketch, temperature=0.5),
-    "LAPLEX, 4 random kernels": partial(LaplexLinear, bias=False),
-}
+def principal_components(x: Tensor, size: int, fitted: int) -> Tensor:
+    return x @ torch.pca_lowrank(x[:fitted], size)[2]
 
 
-def ten_nearest(points: Tensor) -> Tensor:
-    return torch.cdist(points, points).fill_diagonal_(torch.inf).topk(10, largest=False).indices
+def gaussian(x: Tensor, size: int) -> Tensor:
+    return x @ torch.randn(x.shape[1], size) / size**0.5
+
+
+def count_sketch(x: Tensor, size: int) -> Tensor:
+    return LaplexLinear.count_sketch(x.shape[1], size)(x)
+
+
+def laplace_kernel(x: Tensor, size: int, temperature: float) -> Tensor:
+    """Normal anchors on both sides, and a random sign for each input."""
+    signs = torch.randint(2, x.shape[1:]) * 2 - 1
+    return laplex(x * signs, torch.randn(size), torch.randn(x.shape[1]), temperature=temperature)
+
+
+def pixels(root: str, train: bool, count: int) -> Data:
+    split = load_split("cifar10", root, train=train)
+    images = [split[index][0].flatten() for index in range(min(count, len(split)))]
+    return torch.stack(images), split.labels[:count]
+
+
+def accuracy(points: Tensor, labels: Tensor, test_labels: Tensor) -> float:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        classifier = LogisticRegression(max_iter=200).fit(points[: len(labels)], labels)
+    return 100 * classifier.score(points[len(labels) :], test_labels)
 
 
 @torch.no_grad()
-def score(projection: nn.Module, images: Tensor, neighbours: Tensor) -> tuple[float, float]:
-    """The root-mean-square relative error of distances, and the share of neighbours kept."""
-    weight = projection.to_dense() if isinstance(projection, LaplexLinear) else projection.weight
-    # At this scale a vector in a random direction keeps its length.
-    points = projection(images) / (weight.norm() / images.shape[1] ** 0.5)
-    ratios = points.diff(dim=0).norm(dim=1) / images.diff(dim=0).norm(dim=1)
-    kept = (ten_nearest(points)[:, :, None] == neighbours[:, None]).any(2)
-    return (ratios - 1).square().mean().sqrt().item(), kept.float().mean().item()
-
-
-def main() -> dict[tuple[str, int], list[float]]:
+def main() -> dict[tuple[str, int], float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", default="data", help="the folder that holds CIFAR-10")
-    parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--images", type=int, default=10_000, help="to fit on, and to test on")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[25, 100])
+    parser.add_argument("--draws", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)
 
-    split = load_split("cifar10", options.root, train=False)
-    images = torch.stack([split[i][0] for i in range(options.images)]).flatten(1)
-    neighbours = ten_nearest(images)
+    (x, y), (test_x, test_y) = (pixels(options.root, x, options.images) for x in (True, False))
+    x = torch.cat([x, test_x]) - x.mean(0)
+    projections: dict[str, Callable[[Tensor, int], Tensor]] = {
+        "PCA": partial(principal_components, fitted=len(y)),
+        "Gaussian": gaussian,
+        "CountSketch": count_sketch,
+        **{f"LAPLEX at {t}": partial(laplace_kernel, temperature=t) for t in (0.01, 0.1, 1.0)},
+    }
     results = {}
-    print(f"{'projection':28}{'size':>5}{'distance error, %':>20}{'10 nearest kept, %':>20}")
-    for size in (64, 256):
-        for name, draw in PROJECTIONS.items():
-            layers = (draw(images.shape[1], size) for _ in range(options.draws))
-            scores = 100 * torch.tensor([score(layer, images, neighbours) for layer in layers])
-            results[name, size] = scores.mean(0).tolist()
-            cells = (f"{s.mean():.1f} +- {s.std() / len(s) ** 0.5:.1f}" for s in scores.T)
-            print(f"{name:28}{size:5}" + "".join(f"{cell:>20}" for cell in cells), flush=True)
+    print(f"{'projection':16}{'size':>5}{'test accuracy, %':>20}")
+    for size in options.sizes:
+        for name, project in projections.items():
+            draws = (project(x, size) for _ in range(options.draws))
+            scores = torch.tensor([accuracy(points, y, test_y) for points in draws])
+            results[name, size] = scores.mean().item()
+            error = scores.std() / len(scores) ** 0.5
+            print(f"{name:16}{size:5}{scores.mean():13.1f} +- {error:.1f}", flush=True)
     return results
 
 

@@ -1,6 +1,7 @@
 """Running any host's model for a measurement or a trial."""
 
 import copy
+import itertools
 import statistics
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -162,6 +163,11 @@ def _unfolded(trains: Trains, steps: int, inputs: Inputs) -> Trains:
     if len(trains.spikes) not in (steps * size for size in batch_sizes(inputs) if size > 1):
         return trains
     return Trains(*(x.unflatten(0, (steps, -1)) for x in trains))
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((x.device for x in tensors), torch.device("cpu"))
 
 
 def beside(model: nn.Module, inputs: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """The Python blocks of each page run in order, in a folder whose ``data`` is the real data."""
 
-import inspect
 import re
+import runpy
 
 import pytest
 
+from tests.interface import RELEASED
 from tests.support import ROOT, need, real_data
 
-LAVA_PAGE = ROOT / "docs" / "lava.md"
+LAVA_PAGE = ROOT / "docs" / "how-to" / "lava.md"
 
 
 def python_blocks(page):
@@ -22,7 +23,7 @@ def run_page(page, folder, monkeypatch):
     exec(compile(source, page.name, "exec"), {"__name__": "__main__"})
 
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -45,19 +46,17 @@ def test_the_links_of_a_page_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
-def documented_names():
-    names = {}
-    for line in (ROOT / "docs" / "api.md").read_text("utf-8").splitlines():
-        if line.startswith("| `lapis_snn"):
-            module, *found = re.findall(r"`([\w.]+)`", line.partition(":")[0])
-            names.setdefault(module, set()).update(found)
-    # The Lava environment has its own tests of these.
-    del names["lapis_snn.neurons.lava"]
-    return names
+def test_the_reference_has_every_public_module():
+    listed = re.findall(r"automodule:: (\S+)", (ROOT / "docs/reference/api.rst").read_text("utf-8"))
+    assert set(listed) >= {x.partition(":")[0] for x in RELEASED if x.startswith("lapis_snn")}
 
 
-@pytest.mark.parametrize(("module", "names"), documented_names().items(), ids=documented_names())
-def test_the_reference_lists_what_a_module_exports(module, names):
-    imported = need(module)
-    exported = {name for name in imported.__all__ if not inspect.ismodule(getattr(imported, name))}
-    assert exported - {"__version__"} == names
+def test_a_package_index_gets_no_link_that_leads_nowhere():
+    need("setuptools")
+    for_an_index = runpy.run_path(str(ROOT / "setup.py"))["for_an_index"]
+    text = "![a](docs/a.png) [b](docs/b.md#c) [d](https://example.org)"
+    assert for_an_index(text, None) == " b [d](https://example.org)"
+    assert for_an_index(text, "https://example.org/files/") == (
+        "![a](https://example.org/files/docs/a.png) [b](https://example.org/files/docs/b.md#c) "
+        "[d](https://example.org)"
+    )

@@ -24,7 +24,7 @@ _MOST_VALUES = 2**28
 def export_vectors(snn: FrozenNetwork, x: Inputs, path: PathLike) -> None:
     """Write each node's integers, and its spike times and membranes for ``x``, as a ``.npz`` file.
 
-    The manual's page on hardware gives the format, and each node's arithmetic.
+    The manual's page on test vectors gives the format, and each node's arithmetic.
 
     Args:
         snn: From `to_snn`. An integer network stands for the SNN that it would give.

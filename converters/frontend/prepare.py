@@ -1,6 +1,5 @@
 """A private copy of the user's model, with the user's rules applied."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,11 +39,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def uses_brevitas(model: nn.Module) -> bool:
     return any(type(module).__module__.startswith("brevitas.") for module in model.modules())
-
-
-def device_of(model: nn.Module) -> torch.device:
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return next((x.device for x in tensors), torch.device("cpu"))
 
 
 def check_rules(rules: Rules) -> None:

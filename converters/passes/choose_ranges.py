@@ -1,12 +1,13 @@
 """The range of values that each channel's codes cover."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lapis_snn.converters.passes.importance import of_channels, of_places, of_samples
+from lapis_snn.converters.passes.importance import as_rows, of_channels, of_places, of_samples
 
 _BINS = 256
 _VALUES_AT_ONCE = 2**21
@@ -89,9 +90,7 @@ def _grid_of_counts(values: Tensor, coding: Coding) -> Tensor | None:
 def _histogram(values: Tensor, axis: int | None, counts: Tensor) -> _Histogram:
     """``counts`` is ``[samples, places]``."""
 
-    def rows(x: Tensor) -> Tensor:
-        return x.reshape(-1, 1) if axis is None else x.movedim(axis, -1).flatten(0, -2)
-
+    rows = partial(as_rows, axis=axis)
     if counts.numel() <= _BINS:
         return _Histogram(rows(values), counts.reshape(-1, 1).expand_as(rows(values)))
     others = [other for other in range(values.dim()) if other != axis]

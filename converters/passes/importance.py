@@ -40,12 +40,12 @@ def measure_importance(
 
 def of_channels(importance: Tensor, axis: int | None) -> Tensor:
     """``[channels]``, with a mean of 1. Few samples measure it, so none counts for nothing."""
-    return 0.05 + 0.95 * _around_one(_rows(importance, axis).mean(0))
+    return 0.05 + 0.95 * _around_one(as_rows(importance, axis).mean(0))
 
 
 def of_places(importance: Tensor, axis: int | None) -> Tensor:
     """``[places]``, with a mean of 1. A class token can weigh as much as all the others."""
-    return (1 + _around_one(_rows(importance, axis).mean(1))) / 2
+    return (1 + _around_one(as_rows(importance, axis).mean(1))) / 2
 
 
 def of_samples(values: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def of_samples(values: Tensor) -> Tensor:
     return (4 * energies.median() / energies).nan_to_num(1, 1).clamp(1e-6, 1)
 
 
-def _rows(x: Tensor, axis: int | None) -> Tensor:
+def as_rows(x: Tensor, axis: int | None) -> Tensor:
     return x.reshape(-1, 1) if axis is None else x.movedim(axis, -1).flatten(0, -2)
 
 

@@ -6,6 +6,7 @@ import functools
 import torch
 
 from lapis_snn import load, plot
+from lapis_snn._running import device_of
 from lapis_snn._text import printable
 from lapis_snn.cli.options import (
     Result,
@@ -17,7 +18,7 @@ from lapis_snn.cli.options import (
 from lapis_snn.converters import freeze, to_snn
 from lapis_snn.datasets import read_image
 from lapis_snn.graph.runner import FrozenNetwork, SpikingNetwork
-from lapis_snn.training.evaluation import device_of, progress_bar
+from lapis_snn.training.evaluation import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,10 @@ from lapis_snn.training.heads import Classifier
 
 _OF_A_NEW_MODEL = ("model", "patch", "frames", "encoding")
 _OF_A_CONVERSION = ("window", "weight_bits", "normalize", "image_size")
-_OF_A_FLOAT_MODEL = ("float_epochs", "float_learning_rate", "float_samples", "distillation")
+_OF_A_FLOAT_MODEL = (
+    *("float_epochs", "float_learning_rate", "float_samples"),
+    *("quantized_samples", "distillation"),
+)
 
 
 class Start(NamedTuple):

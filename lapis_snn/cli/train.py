@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=positive, metavar="N")
     add("--float-epochs", type=whole, metavar="N", help="of a pretrained model, before conversion")
     add("--float-samples", type=positive, metavar="N", help="the most that those epochs take")
+    add("--quantized-samples", type=positive, metavar="N", help="the most after the conversion")
     add("--micro-batch-size", type=positive, metavar="N", help="accumulate gradients, N at a time")
     add("--activation-checkpointing", action=argparse.BooleanOptionalAction)
     for field in dataclasses.fields(Recipe):

@@ -11,13 +11,14 @@ from torch import nn
 from lapis_snn._batches import Batches, to_device
 from lapis_snn._copies import copy_of
 from lapis_snn._counts import check_count
+from lapis_snn._running import device_of
 from lapis_snn.converters.passes.sample import checked_batches
 from lapis_snn.functional.coding import check_window
 from lapis_snn.nn import InputQuantizer, LapisAttention, Quantizer
 from lapis_snn.nn.converted_attention import ConvertedAttention, DistanceAttention
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.training.divergence import Watch
-from lapis_snn.training.evaluation import device_of, progress_bar
+from lapis_snn.training.evaluation import progress_bar
 from lapis_snn.training.optimizers import learning_rate as rate_at
 from lapis_snn.training.optimizers import make_optimizers, update
 from lapis_snn.training.recipes import Recipe

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from lapis_snn._running import device_of
 from lapis_snn.datasets import Split
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.training import processes
@@ -104,10 +105,6 @@ def progress_bar(steps: Iterable[Any], title: str) -> Iterable[Any]:
     shown = bool(title) and processes.rank() == 0
     # None leaves the bar out of logs that are no terminal.
     return tqdm(steps, title, leave=False, disable=None if shown else True)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(iter([*model.parameters(), *model.buffers()])).device
 
 
 class Part(Split):

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lapis_snn._running import device_of
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
 from lapis_snn.nn import QuantizedLinear, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
 from lapis_snn.nn.synapses import RoundedSynapses
 from lapis_snn.training.distillation import usual_window
-from lapis_snn.training.evaluation import batches, device_of
+from lapis_snn.training.evaluation import batches
 
 # Training follows, so a head needs only this many samples for each class, or in all.
 _SAMPLES_A_CLASS, _FEWEST_SAMPLES = 40, 1000

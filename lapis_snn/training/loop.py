@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lapis_snn._copies import copy_of
 from lapis_snn._files import PathLike, check_writable, claiming
+from lapis_snn._running import device_of
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.datasets import Split
 from lapis_snn.faults import inject
@@ -27,7 +28,6 @@ from lapis_snn.training.evaluation import (
     Loader,
     batches,
     check_logits,
-    device_of,
     evaluate,
     progress_bar,
     take,

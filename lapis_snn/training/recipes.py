@@ -36,6 +36,8 @@ class Recipe:
         layer_decay: AdamW's rate in the first layer, as a share of that in the last.
         float_epochs: Of a pretrained model, before its conversion: AdamW at the next rate.
         float_samples: The most that those epochs take.
+        quantized_samples: The most that the epochs after its conversion take. They come from the
+            other end of the data, so that they are new to the model.
         distillation: The weight of the distance from a teacher, beside the labels' loss.
         spike_penalty: The weight of the share of neurons that fire, as in `distill`.
     """
@@ -69,6 +71,7 @@ class Recipe:
     float_epochs: int = 0
     float_learning_rate: float = 5e-5
     float_samples: int | None = None
+    quantized_samples: int | None = None
     distillation: float = 0.0
     spike_penalty: float = 0.0
 
@@ -77,7 +80,7 @@ class Recipe:
             raise ValueError(f"optimizer must be one of {OPTIMIZERS}, got {self.optimizer!r}")
         if not 0 < self.layer_decay <= 1:
             raise ValueError(f"layer_decay must be above 0 and at most 1, got {self.layer_decay}")
-        for name in ("micro_batch_size", "float_samples"):
+        for name in ("micro_batch_size", "float_samples", "quantized_samples"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for names, low, high in (
@@ -124,7 +127,7 @@ _PRETRAINED = replace(
     batch_size=16,
     micro_batch_size=8,
     optimizer="scaled-adamw",
-    learning_rate=0.002,
+    learning_rate=0.001,
     layer_decay=0.3,
     float_epochs=1,
     float_learning_rate=1e-5,
@@ -134,10 +137,11 @@ _PRETRAINED_CIFAR = replace(
     _PRETRAINED,
     weight_bits=6,
     image_size=112,
-    batch_size=64,
-    micro_batch_size=32,
-    float_learning_rate=5e-5,
-    float_samples=20_000,
+    batch_size=32,
+    micro_batch_size=None,
+    float_learning_rate=4e-5,
+    float_samples=16_000,
+    quantized_samples=3_200,
 )
 
 RECIPES = {

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from lapis_snn._running import device_of
 from lapis_snn.converters import quantize
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
@@ -14,7 +15,7 @@ from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container, load
 from lapis_snn.storage.networks import save_with_notes
 from lapis_snn.training import processes
-from lapis_snn.training.evaluation import batches, device_of, evaluate, take
+from lapis_snn.training.evaluation import batches, evaluate, hold_out, take
 from lapis_snn.training.heads import Classifier, features_of, fit_head
 from lapis_snn.training.identity import differences
 from lapis_snn.training.loop import train
@@ -23,6 +24,10 @@ from lapis_snn.training.recipes import Recipe
 logger = logging.getLogger(__name__)
 
 _MOST_CALIBRATING = 512
+_OF_LATER_STAGES = (
+    *("window", "weight_bits", "normalize", "quantized_samples"),
+    *("distillation", "spike_penalty", "drop", "jitter"),
+)
 
 
 def stage_files(out: Path) -> list[Path]:
@@ -70,20 +75,20 @@ def train_in_stages(
 
     _say("quantisation-aware training")
     qnn.to(device_of(model))
+    if recipe.quantized_samples and recipe.quantized_samples < len(split):
+        _, split = hold_out(split, recipe.quantized_samples)
     records = train(qnn, split, recipe, checkpoint=checkpoint, teacher=model, **options)
     return qnn, history + [{"stage": "quantized"} | record for record in records]
 
 
 def _in_float(recipe: Recipe) -> Recipe:
+    """It holds nothing of the later stages, so one float stage can serve several windows."""
     return dataclasses.replace(
         recipe,
+        **{name: getattr(Recipe, name) for name in _OF_LATER_STAGES},
         epochs=recipe.float_epochs,
         optimizer="adamw",
         learning_rate=recipe.float_learning_rate,
-        distillation=0.0,
-        spike_penalty=0.0,
-        drop=0.0,
-        jitter=0.0,
     )
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn._batches import Inputs, call_with, map_tensors, take_samples
+from lapis_snn._running import device_of
 from lapis_snn.converters.float_layers import float_layers, shapes_of
-from lapis_snn.converters.frontend.prepare import device_of, private_copy, unwrapped
+from lapis_snn.converters.frontend.prepare import private_copy, unwrapped
 from lapis_snn.nn import InputQuantizer, Quantizer
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.pointwise import Pointwise

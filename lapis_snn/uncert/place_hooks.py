@@ -89,7 +89,8 @@ def hook_blocks(
     for pruner, following in zip(in_order, [*in_order[1:], None], strict=True):
         pruner.settings = settings
         if isinstance(pruner, LapisPruner):
-            later = known[known.index(pruner.name) : following and known.index(following.name)]
+            end = known.index(following.name) if following else len(known)
+            later = known[known.index(pruner.name) : end]
             pruner.reach = tuple(map(model.get_submodule, later[:1] if settings.restore else later))
             pruner.is_last = following is None and not settings.restore
     return HookHandle(model, in_order, skipped)

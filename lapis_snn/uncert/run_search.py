@@ -201,8 +201,8 @@ class _Trials:
             found = self._log_probabilities()
         divergence = (self.expected.exp() * (self.expected - found)).sum(1).mean().item()
         agreement = (found.argmax(1) == self.expected.argmax(1)).double().mean().item()
-        figures = {"operations": operations, "divergence": divergence, "agreement": agreement}
-        return Choice(**own, **figures, options=own | self.options)
+        chosen = plan.score, plan.mode, plan.restore, plan.blocks, own["keep"]
+        return Choice(*chosen, operations, divergence, agreement, own | self.options)
 
     def _largest_within_budget(self, cost: Callable[[float], float]) -> tuple[float, float]:
         """A share and its cost, by secants, or by halving where these lead astray."""

@@ -18,11 +18,13 @@ def check(name, **environment):
     return run_python("-m", "tests.attention.other_targets", name, **environment)
 
 
+@pytest.mark.slow
 def test_the_portable_form_matches_the_reference():
     assert check("match_reference", NUMBA_CPU_NAME="generic").split() == ["portable"]
 
 
 @pytest.mark.skipif(vector.INSTRUCTION_SET == "portable", reason="needs AVX2")
+@pytest.mark.slow
 def test_the_other_x86_form_matches_the_reference(tmp_path):
     if vector.INSTRUCTION_SET == "avx2":
         assert check("emulate_avx512", NUMBA_CACHE_DIR=tmp_path).split() == ["avx512"]
@@ -32,6 +34,7 @@ def test_the_other_x86_form_matches_the_reference(tmp_path):
 
 
 @on_x86
+@pytest.mark.slow
 def test_the_avx512_form_compiles_to_512_bit_instructions(tmp_path):
     skylake = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512bw"}
     assembly = check("compile_forward", NUMBA_CACHE_DIR=tmp_path, **skylake)

@@ -76,6 +76,7 @@ def test_cifar_trains_converts_and_evaluates(figures, data_root, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["qnn", "snn"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(figures, tmp_path):
     command = "train --data digits --limit 200 --epochs 8 --seed 3 --out"
     # The number of threads decides the order of float sums.

@@ -64,6 +64,7 @@ def test_the_default_recipe_trains_on_whole_frames_with_workers(command, tmp_pat
     assert load("qnn").input.shape == (32, 128, 128)
 
 
+@pytest.mark.slow
 def test_real_nmnist_is_learned_as_an_snn(command, data_root, tmp_path):
     (tmp_path / "data").symlink_to(data_root)
     options = "--image-size 16 --frames 2 --epochs 3"
@@ -73,6 +74,7 @@ def test_real_nmnist_is_learned_as_an_snn(command, data_root, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["frames", "first-spike"])
+@pytest.mark.slow
 def test_real_ncars_is_learned_and_the_saved_snn_gets_its_own_encoding(
     command, data_root, tmp_path, encoding
 ):

@@ -1,4 +1,4 @@
-"""A test bench in plain numpy, written from the table in docs/hardware.md."""
+"""A test bench in plain numpy, written from the table in docs/reference/vectors.md."""
 
 import json
 import math

@@ -46,7 +46,7 @@ def test_numpy_replays_every_type_of_node(make, tmp_path):
 
 
 def test_the_manual_gives_the_arithmetic_of_every_type_of_node():
-    page = (ROOT / "docs" / "hardware.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "vectors.md").read_text("utf-8")
     assert {make().node_type.__name__ for make in CASES} == set(RULES)
     assert [name for name in RULES if f"`{name}`" not in page] == []
 

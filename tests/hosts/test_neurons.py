@@ -151,5 +151,6 @@ def test_a_window_without_steps_is_refused(host):
         host.neuron()(torch.zeros(0, 3))
 
 
+@pytest.mark.slow
 def test_the_example_learns_the_digits(host):
     assert run_example(f"digits_{host.name}.py", "--epochs", 5)["accuracy"] >= 0.9

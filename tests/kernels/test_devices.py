@@ -19,12 +19,14 @@ def recent_triton():
         pytest.skip("checking without a GPU needs triton 3.4")
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_pass_their_tests_in_the_interpreter():
     recent_triton()
     assert " passed" in run_python("-m", "pytest", "-q", "tests/gpu", TRITON_INTERPRET=1)
 
 
 @pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.slow
 def test_the_triton_kernels_fit_in_registers_and_in_any_cards_shared_memory(capability):
     recent_triton()
     lines = run_python("-m", "tests.kernels.compile_triton", str(capability)).splitlines()

@@ -203,6 +203,7 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
 
 
 @on_x86
+@pytest.mark.slow
 def test_products_are_exact_with_avx2_alone():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     chosen = "-q", __file__, "-k", "of_bytes or saturate or fused_neurons or (every_node and vit)"
@@ -210,6 +211,7 @@ def test_products_are_exact_with_avx2_alone():
 
 
 @on_x86
+@pytest.mark.slow
 def test_the_vnni_form_is_exact_for_every_byte(tmp_path):
     run_python("-m", "tests.kernels.vnni", "emulate", NUMBA_CACHE_DIR=tmp_path)
 
@@ -219,6 +221,7 @@ def test_the_vnni_form_is_exact_for_every_byte(tmp_path):
     ("name", "features", "registers"),
     [("cascadelake", "+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+fma,+avxvnni", "ymm")],
 )
+@pytest.mark.slow
 def test_the_vnni_form_compiles_to_its_instruction(name, features, registers):
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     assert re.search(

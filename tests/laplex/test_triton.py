@@ -11,6 +11,7 @@ from tests.support import ROOT, need
 need("triton.backends")  # Triton 3: older ones cannot interpret a scan.
 
 
+@pytest.mark.slow
 def test_the_kernels_match_the_formula_on_a_gpu_or_in_the_interpreter():
     interpret = {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
     command = [sys.executable, "-m", "tests.laplex.triton_cases"]

@@ -161,6 +161,7 @@ def test_a_timm_architecture_converts(name):
     assert_converts(model.eval(), batch, tolerance=0.1)
 
 
+@pytest.mark.slow
 def test_the_timm_example_converts_a_pretrained_resnet(data_root, tmp_path, capsys):
     need("timm")
     out = tmp_path / "snn.safetensors"

@@ -56,6 +56,7 @@ def test_without_attention_no_token_hears_of_another():
         assert torch.equal(blocks(tokens)[:, 0], blocks(changed)[:, 0]) == alone
 
 
+@pytest.mark.slow
 def test_the_study_trains_and_scores_as_an_snn_what_converts(tmp_path, monkeypatch, capsys):
     arguments = ["4-bit", "hamming", "--data", "digits", "--seeds", "0", "--folder", str(tmp_path)]
     monkeypatch.setattr("sys.argv", ["ablation", *arguments])

@@ -91,6 +91,7 @@ def test_a_run_that_is_stopped_in_every_stage_ends_as_an_unbroken_one(vit, figur
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_two_processes_train_one_converted_model(vit, tmp_path):
     output = launch(tmp_path, 1, f"{TRAIN} {vit} --limit 32 --out qnn --json")
     first, second = (torch.load(tmp_path / f"notes-{rank}.pt") for rank in (0, 1))

@@ -39,6 +39,7 @@ def launch(folder, machines, arguments):
 
 
 @pytest.mark.parametrize("machines", [1, 2])
+@pytest.mark.slow
 def test_two_processes_train_one_model_and_score_each_sample_once(machines, tmp_path):
     arguments = "train --data digits --limit 101 --epochs 2 --averaging 0.9 --out qnn --json"
     # The processes get 51 and 50 samples, and so three micro-batches and two.

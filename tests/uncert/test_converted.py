@@ -242,7 +242,7 @@ def test_what_cannot_be_done_is_refused_with_a_way_out(form):
     network = FORMS[form](converted("dot", ending="flat")[1])
     with pytest.raises(ValueError, match=r"head=fit_heads\(model, batches\)"):
         apply_uncert(network)
-    with pytest.raises(ValueError, match='needs each in its place.*mode="merge"'):
+    with pytest.raises(ValueError, match=r'needs each in its place.*mode="merge"'):
         apply_uncert(network, score="attention", restore=False)
     with pytest.raises(ValueError, match="keep lists 3 shares for 2 blocks"):
         apply_uncert(network, [0.5] * 3, score="attention")
@@ -299,3 +299,41 @@ def test_the_search_meets_its_budget_and_reports_what_its_choice_loses():
         search(network, [x], 0.01, score="attention", mode="prune", restore=True)
     with pytest.raises(ValueError, match="share of the operations"):
         search(network, [x], 5e6)
+
+
+def timm_model(name, **options):
+    return need("timm").create_model(name, img_size=32, num_classes=5, **options)
+
+
+def dinov2_with_registers():
+    transformers = need("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Dinov2WithRegistersConfig(**sizes, image_size=32, patch_size=8)
+    return transformers.Dinov2WithRegistersForImageClassification(config)
+
+
+SMALL = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "special"),
+    [
+        (lambda: timm_model("deit_tiny_distilled_patch16_224", **SMALL), 2),
+        (lambda: timm_model("vit_tiny_patch16_224", global_pool="avg", reg_tokens=2, **SMALL), 3),
+        (dinov2_with_registers, 5),
+    ],
+    ids=["DeiT", "pooled ViT", "DINOv2"],
+)
+def test_the_class_and_register_tokens_of_real_architectures_stay(make, special):
+    model, x = make().eval(), torch.randn(8, 3, 32, 32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        qnn = quantize(model, [x], 63, attention="dot")
+    for mode, restore in ("prune", False), ("merge", False), ("merge", True):
+        options = {"mode": mode, "restore": restore, "score": "attention", "blocks": "all"}
+        with apply_uncert(qnn, 0.5, **options) as handle:
+            network = freeze(qnn)
+            assert handle.kept(x)[handle.blocks[0]].shape == (8, 4, 4)
+        tokens = [node.shape[0] for node in network if type(node).__name__ == "Mix"]
+        assert tokens == [special + 8, special + (8 if restore else 4)]
+        assert verify(network, to_snn(network), [x[:2]]).mismatches == 0

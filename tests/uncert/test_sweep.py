@@ -147,6 +147,7 @@ def test_the_command_refuses_a_wrong_share_and_options_without_one(saved, capsys
     assert "a share in (0, 1]" in errors and "add --keep" in errors
 
 
+@pytest.mark.slow
 def test_the_example_trains_sweeps_and_draws(tmp_path):
     with torch.enable_grad():
         found = run_example("prune_tokens.py", "--epochs", 1, "--out", tmp_path)["found"]

@@ -203,7 +203,7 @@ def _norm(
         token = tokens[row]
         for n in range(len(unit)):
             scaled[n] = token[n] * unit[n]
-        divisors[:] = max(1, np.int64(np.sqrt(_token_moments(scaled, centred, floor, values))))
+        divisors[:] = max(1, int(np.sqrt(_token_moments(scaled, centred, floor, values))))
         _divide_row(values, divisors, gains, offsets, np.float64(window), codes[row])
 
 

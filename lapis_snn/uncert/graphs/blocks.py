@@ -184,7 +184,7 @@ class Transformer:
             self.steps[x].shape[1:] for x in stem if does(self.steps[x], (graph.Conv, nn.Conv2d))
         ]
         grid = next((x for x in maps[::-1] if len(x) == 2 and math.prod(x) == patches), None)
-        return replace(block, fixed=fixed, grid=find_grid(patches, grid))  # type: ignore[arg-type]
+        return replace(block, fixed=fixed, grid=find_grid(patches, grid))
 
     def _labels(self, attentions: list[str], blocks: list[Block | str]) -> list[str]:
         """The path that a block's synapses share in the model, or else its attention's."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._running import beside, evaluating
+from lapis_snn._running import beside, device_of, evaluating
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.nn.uncert.heads import wrong_width
 from lapis_snn.uncert import find_blocks
@@ -51,8 +51,7 @@ class DetourHandle(Handle):
         self._check_heads()
         reduction = Reduction(self._transformer, self.blocks, self._settings)
         self._places, steps = reduction.places, list(reduction.detour.steps.values())
-        device = beside(self._network, torch.zeros(0)).device
-        nn.ModuleList(steps).to(device)
+        nn.ModuleList(steps).to(device_of(self._network))
         frozen = isinstance(self._network, FrozenNetwork)
         self._network.detour = steps if frozen else [as_layer(step) for step in steps]
 

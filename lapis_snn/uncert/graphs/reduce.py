@@ -164,7 +164,8 @@ class Reduction:
             self.detour.put(altered(step, inputs=tuple(inputs)))
             return
         members = operation(step).members[:, : fewer.count]
-        pool = graph.SumPool(**(step.settings() | {"inputs": inputs, "members": members}))
+        settings: Any = step.settings() | {"inputs": inputs, "members": members}
+        pool = graph.SumPool(**settings)
         if step.kind == "counts":
             self._unstretched[self.detour.put(pool)] = fewer
         else:
@@ -181,7 +182,7 @@ class Reduction:
 
     def _stretch(self, step: Node, fewer: Fewer, source: Node | None) -> None:
         summed = self.detour.put(altered(step, name=self.detour.name(step.name)))
-        arguments = step.name, [summed], "membrane", step.shape, step.window, step.bound
+        arguments = step.name, [summed], step.kind, step.shape, step.window, step.bound
         self.detour.put(Stretch(*arguments, tokens=fewer.whole, kept=fewer.count, source=source))
 
     def _needs_all(self, step: Node) -> ValueError:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lapis_snn import graph
 from lapis_snn.graph.node import Node
@@ -222,7 +222,7 @@ class _Shown(Layered, saved=False):
 
 
 def _received(
-    layer: nn.Module,
+    layer: Any,
     asking: int | None,
     fixed: Fixed,
     queries: Tensor,
