@@ -4,8 +4,8 @@
     python -m benchmarks.studies.ncars --root data --no-attention
     python -m benchmarks.studies.ncars --root data --validation --epochs 2
 
-Files with neighbouring numbers show the same car a moment later. So the validation part is every
-fifth run of 250 files; single files would each leave a near copy among the training files.
+Files with neighbouring numbers show the same car a moment later. So the validation part is the
+last 30% of each class; scattered files would each leave a near copy among the training files.
 """
 
 import argparse
@@ -20,12 +20,11 @@ from lapis_snn.datasets import Split, load_split
 from lapis_snn.training import RECIPES, evaluate, train
 from lapis_snn.training.evaluation import Part
 
-RUN = 250
+HELD_OUT = 0.3
 
 
-def hold_out_runs(split: Split) -> tuple[Split, Split]:
-    place_in_class = torch.cat([torch.arange(count) for count in split.labels.bincount()])
-    held = place_in_class // RUN % 5 == 4
+def hold_out_ends(split: Split) -> tuple[Split, Split]:
+    held = torch.cat([torch.arange(n) >= n * (1 - HELD_OUT) for n in split.labels.bincount()])
     return Part(split, (~held).nonzero()[:, 0]), Part(split, held.nonzero()[:, 0])
 
 
@@ -46,7 +45,7 @@ def main() -> None:
     for block in model.blocks if args.no_attention else ():
         block.attention.__class__ = NoAttention
     if args.validation:
-        split, scored = hold_out_runs(split)
+        split, scored = hold_out_ends(split)
     else:
         scored = load_split(
             "ncars", args.root, train=False, frames=recipe.frames, encoding=recipe.encoding

@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--limit", type=int, default=10_000)
     parser.add_argument("--keep", type=float, nargs="+", default=[0.8, 0.5, 0.25])
-    every = ["uncert", "mean", "std", "reverse", "firing_rate", "difference", "random"]
+    every = ["uncert", "mean", "std", "reverse", "firing_rate", "attention", "difference", "random"]
     parser.add_argument("--score", nargs="+", default=every)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--mode", default="prune")

@@ -102,8 +102,9 @@ class EventFrames(Split):
         for axis, old, new in zip("xy", self._sensor_size, self.shape[:0:-1], strict=False):
             if new != old or self._cut_out:
                 places = events[axis].astype(np.int32)
-                margin = (old - 1 - places.max(initial=0)) // 2 if self._cut_out else 0
-                events[axis] = (places + margin) * new // old
+                # A box's size gives its class away in training, but not on other drives.
+                extent = places.max(initial=0) + 1 if self._cut_out else old
+                events[axis] = places * new // extent
         return events
 
     def _stored_frames(self, path: Path) -> Column:

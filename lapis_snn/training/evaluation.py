@@ -126,7 +126,14 @@ def take(split: Split, count: int) -> Split:
     """The first ``count`` samples, or of a split that is sorted by class, evenly spaced ones."""
     if count >= len(split):
         return split
-    return Part(split, _spaced(split, count) if _is_sorted(split) else torch.arange(count))
+    return Part(split, _taken(split, count))
+
+
+def leave(split: Split, count: int) -> Split:
+    """The samples that `take` does not take."""
+    left = torch.ones(len(split), dtype=torch.bool)
+    left[_taken(split, count)] = False
+    return Part(split, left.nonzero()[:, 0])
 
 
 def hold_out(split: Split, count: int) -> tuple[Split, Split]:
@@ -136,6 +143,10 @@ def hold_out(split: Split, count: int) -> tuple[Split, Split]:
     held = torch.zeros(len(split), dtype=torch.bool)
     held[_spaced(split, count) if _is_sorted(split) else slice(-count, None)] = True
     return Part(split, (~held).nonzero()[:, 0]), Part(split, held.nonzero()[:, 0])
+
+
+def _taken(split: Split, count: int) -> Tensor:
+    return _spaced(split, count) if _is_sorted(split) else torch.arange(count)
 
 
 def _is_sorted(split: Split) -> bool:

@@ -36,8 +36,8 @@ class Recipe:
         layer_decay: AdamW's rate in the first layer, as a share of that in the last.
         float_epochs: Of a pretrained model, before its conversion: AdamW at the next rate.
         float_samples: The most that those epochs take.
-        quantized_samples: The most that the epochs after its conversion take. They come from the
-            other end of the data, so that they are new to the model.
+        quantized_samples: The most that the epochs after its conversion take. If there is data
+            enough, the float stage has seen none of them.
         distillation: The weight of the distance from a teacher, beside the labels' loss.
         spike_penalty: The weight of the share of neurons that fire, as in `distill`.
     """

@@ -15,7 +15,7 @@ from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container, load
 from lapis_snn.storage.networks import save_with_notes
 from lapis_snn.training import processes
-from lapis_snn.training.evaluation import batches, evaluate, hold_out, take
+from lapis_snn.training.evaluation import batches, evaluate, hold_out, leave, take
 from lapis_snn.training.heads import Classifier, features_of, fit_head
 from lapis_snn.training.identity import differences
 from lapis_snn.training.loop import train
@@ -75,9 +75,8 @@ def train_in_stages(
 
     _say("quantisation-aware training")
     qnn.to(device_of(model))
-    if recipe.quantized_samples and recipe.quantized_samples < len(split):
-        _, split = hold_out(split, recipe.quantized_samples)
-    records = train(qnn, split, recipe, checkpoint=checkpoint, teacher=model, **options)
+    part = _after_conversion(split, recipe)
+    records = train(qnn, part, recipe, checkpoint=checkpoint, teacher=model, **options)
     return qnn, history + [{"stage": "quantized"} | record for record in records]
 
 
@@ -90,6 +89,14 @@ def _in_float(recipe: Recipe) -> Recipe:
         optimizer="adamw",
         learning_rate=recipe.float_learning_rate,
     )
+
+
+def _after_conversion(split: Split, recipe: Recipe) -> Split:
+    """Samples that the float stage has not seen, if there are enough."""
+    count = recipe.quantized_samples or len(split)
+    if recipe.float_samples and recipe.float_samples + count <= len(split):
+        split = leave(split, recipe.float_samples)
+    return hold_out(split, count)[1] if count < len(split) else split
 
 
 def _convert(model: Classifier, split: Split, recipe: Recipe) -> QuantizedNetwork:

@@ -94,12 +94,12 @@ def test_real_ncars_is_a_tonic_dataset(data_root, tmp_path):
         datasets.NCars(tmp_path, download=True)
 
 
-def test_an_ncars_box_is_centred_and_its_counts_stop_at_the_window(tmp_path):
+def test_an_ncars_box_is_stretched_and_its_counts_stop_at_the_window(tmp_path):
     corners = np.array([(0, 0, 0, 0), *[(19, 9, 5, 1)] * 30], FIELDS)
     for name in ("background", "cars"):
         created(tmp_path / f"n-cars_train/{name}/obj_1_td.dat").write_bytes(dat(corners))
     sample, _ = load_split("ncars", tmp_path, train=True, image_size=(100, 120), frames=1)[0]
-    assert sample.nonzero().tolist() == [[0, 45, 50], [1, 54, 69]]
+    assert sample.nonzero().tolist() == [[0, 0, 0], [1, 90, 114]]
     assert sample[sample > 0].tolist() == [1, 15]
 
 

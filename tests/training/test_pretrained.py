@@ -91,6 +91,20 @@ def test_a_run_that_is_stopped_in_every_stage_ends_as_an_unbroken_one(vit, figur
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("data", ["digits --limit 48", "folder --root pictures"])
+def test_the_two_trainings_take_different_samples(data, vit, figures, monkeypatch, tmp_path):
+    write_digits(tmp_path / "pictures", range(3), 60)
+    seen = []
+
+    def note(model, split, *args, **options):
+        seen.append({split[index][0].numpy().tobytes() for index in range(len(split))})
+        return []
+
+    monkeypatch.setattr(stages, "train", note)
+    figures(f"train --data {data} --from {vit} --float-samples 24 --quantized-samples 8 --out qnn")
+    assert [len(samples) for samples in (*seen, set.union(*seen))] == [24, 8, 32]
+
+
 @pytest.mark.slow
 def test_two_processes_train_one_converted_model(vit, tmp_path):
     output = launch(tmp_path, 1, f"{TRAIN} {vit} --limit 32 --out qnn --json")
