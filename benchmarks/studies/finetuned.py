@@ -2,9 +2,10 @@
 
     python -m benchmarks.studies.finetuned score qnn.safetensors --data cifar10 --root data
     python -m benchmarks.studies.finetuned plot scores.jsonl scores.png
+    python -m benchmarks.studies.finetuned linear hf:facebook/dinov2-small pictures
 
 ``score`` prints one line of JSON. The integer network takes the whole test set, and `verify` holds
-the SNN to it on the first images.
+the SNN to it on the first images. ``linear`` scores a linear head on the float backbone.
 """
 
 import argparse
@@ -15,11 +16,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from lapis_snn import energy, load
-from lapis_snn.converters import freeze, to_snn, verify
+from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.datasets import load_split
 from lapis_snn.storage import container
 from lapis_snn.training import evaluate
 from lapis_snn.training.evaluation import batches, take
+from lapis_snn.training.heads import Classifier, features_of, fit_head
 
 SETTINGS = ("window", "normalize", "weight_bits", "spike_penalty", "float_epochs", "epochs")
 
@@ -44,6 +46,17 @@ def score(
         "microjoules": round(total.picojoules / 1e6, 1),
         "dense_int8_microjoules": round(total.dense_picojoules["int8"] / 1e6, 1),
     }
+
+
+def linear_head(name: str, root: str) -> float:
+    model = Classifier(load_pretrained(name))
+    split, test = (
+        load_split("folder", root, train=part, preprocessing=model.preprocessing)
+        for part in (True, False)
+    )
+    model.add_head(split.classes)
+    fit_head(model.head, *features_of(model.backbone, split, progress=True))
+    return evaluate(model, test).accuracy
 
 
 def plot(rows: list[dict[str, Any]]) -> Figure:
@@ -77,9 +90,14 @@ def main() -> None:
     scoring.add_argument("--device", default="cpu")
     plotting.add_argument("scores", type=Path)
     plotting.add_argument("picture")
+    linear = commands.add_parser("linear")
+    linear.add_argument("model")
+    linear.add_argument("root")
     args = parser.parse_args()
     if args.command == "score":
         print(json.dumps(score(args.path, args.data, args.root, args.device)))
+    elif args.command == "linear":
+        print(f"{linear_head(args.model, args.root):.2%}")
     else:
         rows = map(json.loads, args.scores.read_text("utf-8").splitlines())
         plot([row for row in rows if row["data"] == "cifar10"]).savefig(args.picture, dpi=110)

@@ -11,7 +11,8 @@ from tests.test_docs import PAGES
 
 
 def commands(page):
-    lines = re.findall(r"^lapis-snn ([a-z].*)", page.read_text("utf-8"), re.MULTILINE)
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    lines = re.findall(r"^lapis-snn ([a-z].*)", "".join(blocks), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 
