@@ -62,7 +62,10 @@ def linear_head(name: str, root: str) -> float:
 def plot(rows: list[dict[str, Any]]) -> Figure:
     figure = Figure((8, 3.2), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    measures = (("spikes", 1e6, "Million spikes an image"), ("microjoules", 1e3, "mJ an image"))
+    measures = (
+        ("spikes", 1e6, "Million spikes an image"),
+        ("microjoules", 1, "µJ of arithmetic an image"),
+    )
     for axes, (key, unit, title) in zip(panels, measures, strict=True):
         for penalty in sorted({row["spike_penalty"] for row in rows}):
             own = [row for row in rows if row["spike_penalty"] == penalty]
@@ -71,8 +74,7 @@ def plot(rows: list[dict[str, Any]]) -> Figure:
             for row, point in zip(own, points, strict=True):
                 name = f"T = {row['window']}" + ", pow2" * (row["normalize"] == "pow2")
                 axes.annotate(name, point, (4, 4), textcoords="offset points", fontsize=8)
-        axes.set_xlabel(title)
-        axes.margins(0.2, 0.12)
+        axes.set(xlabel=title, xlim=(0, 1.4 * max(row[key] for row in rows) / unit), ymargin=0.12)
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("CIFAR-10 test accuracy, %")
     panels[0].legend(fontsize=8)

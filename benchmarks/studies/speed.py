@@ -152,7 +152,7 @@ def main() -> None:
     if not paths:
         parser.error(f"there is no JPEG file under {arguments.photos}")
     images = torch.stack([model.preprocessing(path) for path in paths])
-    size = lapis_snn.load(arguments.files[0]).input_shape[1:]
+    size = lapis_snn.load(arguments.files[0]).preprocessing.shape[1:]
     images = nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
     (train if arguments.train else simulate)(model, images, arguments)
 
