@@ -13,6 +13,7 @@ myst_enable_extensions = ["deflist"]
 # The notebooks hold their outputs; .ci/run executes them against the installed wheel.
 nb_execution_mode = "off"
 nb_output_stderr = "remove"
+nb_merge_streams = True
 
 default_role = "py:obj"
 add_module_names = False

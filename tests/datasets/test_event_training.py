@@ -79,9 +79,9 @@ def test_real_ncars_is_learned_and_the_saved_snn_gets_its_own_encoding(
     command, data_root, tmp_path, encoding
 ):
     (tmp_path / "data").symlink_to(data_root)
-    data, options = "--data ncars --root data", "--image-size 16 --epochs 2 --batch-size 32"
+    data, options = "--data ncars --root data", "--image-size 32 --epochs 6 --batch-size 32"
     score = train_convert_and_evaluate(command, data, f"{options} --encoding {encoding}")
-    split = load_split("ncars", data_root, train=False, image_size=16, frames=1, encoding=encoding)
+    split = load_split("ncars", data_root, train=False, image_size=32, frames=1, encoding=encoding)
     assert score["accuracy"] == evaluate(load("snn"), split).accuracy > 0.7
 
 

@@ -34,8 +34,8 @@ def emulate():
 
 def assemble():
     signature = numba.int32[:, ::1], numba.int32[::1], numba.intp, numba.int32[::1]
-    cpu_products._multiply.compile(signature)
-    print(cpu_products._multiply.inspect_asm(signature))
+    cpu_products.multiply.compile(signature)
+    print(cpu_products.multiply.inspect_asm(signature))
 
 
 if __name__ == "__main__":
