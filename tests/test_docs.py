@@ -11,8 +11,12 @@ from tests.support import ROOT, need, real_data
 LAVA_PAGE = ROOT / "docs" / "how-to" / "lava.md"
 
 
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text("utf-8"))
+
+
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
 
 
 def run_page(page, folder, monkeypatch):

@@ -18,14 +18,14 @@ from benchmarks.studies.ablation import NoAttention
 from lapis_snn.cli.starting_models import new_model
 from lapis_snn.datasets import Split, load_split
 from lapis_snn.training import RECIPES, evaluate, train
-from lapis_snn.training.evaluation import Part
+from lapis_snn.training.evaluation import parted
 
 HELD_OUT = 0.3
 
 
 def hold_out_ends(split: Split) -> tuple[Split, Split]:
     held = torch.cat([torch.arange(n) >= n * (1 - HELD_OUT) for n in split.labels.bincount()])
-    return Part(split, (~held).nonzero()[:, 0]), Part(split, held.nonzero()[:, 0])
+    return parted(split, held)
 
 
 def main() -> None:

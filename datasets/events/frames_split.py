@@ -102,7 +102,7 @@ class EventFrames(Split):
         for axis, old, new in zip("xy", self._sensor_size, self.shape[:0:-1], strict=False):
             if new != old or self._cut_out:
                 places = events[axis].astype(np.int32)
-                # A box's size gives its class away in training, but not on other drives.
+                # Stretching a box over the input scores better on validation than centring it.
                 extent = places.max(initial=0) + 1 if self._cut_out else old
                 events[axis] = places * new // extent
         return events

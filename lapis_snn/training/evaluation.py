@@ -131,17 +131,20 @@ def take(split: Split, count: int) -> Split:
 
 def leave(split: Split, count: int) -> Split:
     """The samples that `take` does not take."""
-    left = torch.ones(len(split), dtype=torch.bool)
-    left[_taken(split, count)] = False
-    return Part(split, left.nonzero()[:, 0])
+    return parted(split, _taken(split, count))[0]
 
 
 def hold_out(split: Split, count: int) -> tuple[Split, Split]:
     """Part a split into the rest and its last ``count`` samples, spaced out as in `take`."""
     if not 0 < count < len(split):
         raise ValueError(f"validation must be 1 to {len(split) - 1} samples here, got {count}")
+    return parted(split, _spaced(split, count) if _is_sorted(split) else slice(-count, None))
+
+
+def parted(split: Split, chosen: Tensor | slice) -> tuple[Split, Split]:
+    """The other samples and the chosen ones, which are given as indices, a mask or a slice."""
     held = torch.zeros(len(split), dtype=torch.bool)
-    held[_spaced(split, count) if _is_sorted(split) else slice(-count, None)] = True
+    held[chosen] = True
     return Part(split, (~held).nonzero()[:, 0]), Part(split, held.nonzero()[:, 0])
 
 

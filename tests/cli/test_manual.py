@@ -7,12 +7,11 @@ import pytest
 from PIL import Image
 
 from lapis_snn.cli import main
-from tests.test_docs import PAGES
+from tests.test_docs import PAGES, blocks
 
 
 def commands(page):
-    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    lines = re.findall(r"^lapis-snn ([a-z].*)", "".join(blocks), re.MULTILINE)
+    lines = re.findall(r"^lapis-snn ([a-z].*)", "".join(blocks(page, "sh")), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 
