@@ -14,7 +14,7 @@ from lapis_snn.nn.quantizers import check_batch
 from lapis_snn.nn.signature import Signature
 
 # A batch runs in pieces whose widest layer holds about this many values.
-_VALUES_AT_ONCE = 2**21
+_VALUES_AT_ONCE = 2**22
 
 
 class NodeList(nn.Module):

@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.ops.backends import is_plain_call
+from lapis_snn.ops.quantizer.operator import GRIDS
+
+# In smaller layers, finding the codes again costs more than multiplying them saves.
+_FEATURES_WORTH_BYTES, _PRODUCTS_WORTH_BYTES = 128, 2**25
 # The best spacing, in standard deviations, of 3, 7 and 15 even levels for a normal
 # distribution. With more levels, clipping the largest weights gains little.
 _BEST_SPACING = {2: 1.224, 3: 0.651, 4: 0.353}
@@ -35,20 +40,24 @@ def clips_weights(bits: int) -> bool:
     return bits in _BEST_SPACING
 
 
-def round_weights(weight: Tensor, bits: int, gains: Tensor | None = None) -> Tensor:
-    """Round each output channel to its own grid; gradients pass straight through.
+@torch.no_grad()
+def weight_levels(weight: Tensor, bits: int, gains: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each output channel's weights as a row of whole numbers, and that row's spacing.
 
     What is rounded is the worth of one input code: the weight times the input's ``gains``.
     """
-    with torch.no_grad():
-        worth = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        rows = (worth if gains is None else worth * gains).flatten(1)
-        largest, spacing = largest_weight(bits), weight_spacing(rows, bits)
-        rounded = (
-            (rows / spacing).round_().clamp_(-largest, largest).mul_(spacing).view(weight.shape)
-        )
-        if gains is not None:
-            rounded.div_(gains)
+    worth = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    rows = (worth if gains is None else worth * gains).flatten(1)
+    largest, spacing = largest_weight(bits), weight_spacing(rows, bits)
+    return (rows / spacing).round_().clamp_(-largest, largest), spacing
+
+
+def round_weights(weight: Tensor, bits: int, gains: Tensor | None = None) -> Tensor:
+    """Round each output channel to its own grid; gradients pass straight through."""
+    levels, spacing = weight_levels(weight, bits, gains)
+    rounded = levels.mul_(spacing).view(weight.shape)
+    if gains is not None:
+        rounded.div_(gains.detach())
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return rounded.to(weight.dtype)
     return (weight - weight.detach()) + rounded.to(weight.dtype)
@@ -97,7 +106,37 @@ class QuantizedLinear(RoundedSynapses, nn.Linear):
     """``torch.nn.Linear``, with its arguments and ``weight_bits``."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_plain_call(x) and (y := self._on_bytes(x)) is not None:
+            return y
         return nn.functional.linear(x, self.rounded_weight(), self.bias)
+
+    def _on_bytes(self, x: Tensor) -> Tensor | None:
+        """The same by a CPU kernel, if ``x`` comes straight from a quantiser."""
+        tensors = [x, self.weight] + ([] if self.bias is None else [self.bias])
+        if (
+            min(self.weight.shape) < _FEATURES_WORTH_BYTES
+            or x.shape[-1:] != self.weight.shape[1:]
+            or x.numel() * len(self.weight) < _PRODUCTS_WORTH_BYTES
+            or not all(map(_is_plain_float32, tensors))
+            or torch._C._is_any_autocast_enabled()
+            or (grid := GRIDS.get(x.untyped_storage())) is None
+        ):
+            return None
+        from lapis_snn.ops.quantizer import cpu_linear
+
+        gains = self.input_gains if self.scaled_input else None
+        if (coded := cpu_linear.recover_codes(x, grid, gains)) is None:
+            return None
+        levels, spacing = weight_levels(self.weight, self.weight_bits, gains)
+        # No integer stands for a NaN, which must reach the loss.
+        if not spacing.isfinite().all():
+            return None
+        return cpu_linear.linear(x, self.weight, self.bias, coded, levels, spacing)
+
+
+def _is_plain_float32(x: Tensor) -> bool:
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return is_dense and x.is_cpu and x.dtype == torch.float32
 
 
 class QuantizedConv1d(RoundedSynapses, nn.Conv1d):

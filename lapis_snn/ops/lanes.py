@@ -285,6 +285,18 @@ def transpose_square(
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
+@instruction
+def spare_registers(typing: Any, array: Any) -> Any:
+    """For a loop that needs them all: LLVM neither unrolls it, nor keeps ``array`` in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        # No instruction at all, but for all that LLVM knows it changes the array.
+        data = context.make_array(array)(context, builder, values[0]).data
+        builder.asm(ir.FunctionType(ir.VoidType(), [data.type]), "", "r,~{memory}", [data], True)
+
+    return types.void(array), emit
+
+
 @allocating_step
 def aligned_zeros(size: int, dtype: Any) -> ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""

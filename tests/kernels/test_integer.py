@@ -25,7 +25,7 @@ def assert_weighs(codes, weights, window):
 
 @on_x86
 @pytest.mark.parametrize("shape", [(1, 1, 1), (6, 16, 64), (13, 147, 67), (700, 1000, 3)], ids=str)
-@pytest.mark.parametrize(("window", "bits"), [(1, 8), (15, 4), (63, 6), (63, 8), (127, 8)])
+@pytest.mark.parametrize(("window", "bits"), [(1, 8), (15, 4), (63, 6), (63, 8), (255, 8)])
 def test_products_of_bytes_are_exact(shape, window, bits):
     rows, taps, neurons = shape
     weights = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (neurons, taps))
@@ -35,9 +35,6 @@ def test_products_of_bytes_are_exact(shape, window, bits):
 @on_x86
 @pytest.mark.parametrize("window", [2, 15, 63, 64, 127, 128, 255])
 def test_products_do_not_saturate_on_the_largest_codes(window):
-    if not cpu.multiplies_bytes(300, window):
-        assert window * 2 * 128 >= 2**15
-        return
     for size in (-128, -65, -32, -1, 9, 31, 52, 127):
         # One heavy neuron, late in a tile of light ones, and heavy only in its later inputs.
         weights = torch.ones(70, 300, dtype=torch.int64)
@@ -47,15 +44,16 @@ def test_products_do_not_saturate_on_the_largest_codes(window):
 
 @on_x86
 @pytest.mark.parametrize("shape", [(1, 1, 1), (53, 147, 67), (700, 1000, 3)], ids=str)
-@pytest.mark.parametrize("scale", [2, 2**26])
-def test_fused_neurons_change_exactly_at_their_thresholds(shape, scale):
+@pytest.mark.parametrize(("scale", "window"), [(2, 63), (2**26, 63), (2, 255)])
+def test_fused_neurons_change_exactly_at_their_thresholds(shape, scale, window):
     rows, taps, neurons = shape
-    codes, weights = torch.randint(64, (rows, taps)), torch.randint(-31, 32, (neurons, taps))
+    codes = torch.randint(window + 1, (rows, taps))
+    weights = torch.randint(-31, 32, (neurons, taps))
     gain, threshold = torch.randint(1, scale, (2, neurons)) * torch.tensor([[1], [999]])
     sums = codes @ weights.T * gain
     # The first row lands on a threshold, or one below it.
     bias = 30 * threshold - sums[0] - torch.randint(2, (neurons,))
-    operands = codes.byte(), weights.char(), 63
+    operands = codes.byte(), weights.char(), window
     found = cpu.weigh_and_fire(*operands, [gain, bias, threshold], 200)
     assert torch.equal(found.long(), ((sums + bias) // threshold).clamp(0, 200))
 
@@ -142,6 +140,25 @@ def test_affinities_are_the_references():
         assert torch.equal(cpu.row_sums(found), expected.long().sum(3, keepdim=True))
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 197, 64), (13, 256, 5), (2, 1031, 70)], ids=str)
+def test_mixed_codes_are_the_rounded_quotients(shape, exact):
+    queries, keys, width = shape
+    affinities = torch.randint(1, 2**15, (2, 3, queries, keys))
+    v = torch.randint(256, (2, 3, keys, width))
+    affinities[0, 0, 0], v[0, 0] = 2**15 - 1, 255
+    zero_points, gain = torch.randint(100, (3, 1, width)), torch.randint(2**10, 2**12, (3, 1, 1))
+    offset, total = torch.randint(2**15, (width,)), affinities.sum(3, keepdim=True)
+    # The nearest power of two is half the bits of the square.
+    octaves = [(int(x) ** 2).bit_length() // 2 for x in total.flatten()]
+    divisor = total if exact else 2 ** torch.tensor(octaves).view_as(total)
+    expected = (affinities @ (v - zero_points) * gain + divisor * offset) // (divisor << 12)
+    for form in (cpu, reference):
+        line = [zero_points, gain, offset]
+        found = form.mixed_codes(affinities.short(), v.byte(), exact, line, 200)
+        assert torch.equal(found.long(), expected.clamp(0, 200))
+
+
 class Mixed(nn.Module):
     """Convolutions with and without groups, a skip, a norm, a GELU and softmax attention."""
 
@@ -208,6 +225,12 @@ def test_products_are_exact_with_avx2_alone():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     chosen = "-q", __file__, "-k", "of_bytes or saturate or fused_neurons or (every_node and vit)"
     assert " passed" in run_python("-m", "pytest", *chosen, ONEDNN_MAX_CPU_ISA="AVX2", **avx2)
+
+
+@pytest.mark.slow
+def test_mixing_is_exact_without_x86s_instructions():
+    chosen = "-q", __file__, "-k", "mixed_codes"
+    assert " passed" in run_python("-m", "pytest", *chosen, NUMBA_CPU_NAME="generic")
 
 
 @on_x86

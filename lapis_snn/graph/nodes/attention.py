@@ -11,6 +11,7 @@ from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.fire import Dividing
 from lapis_snn.nn.converted_attention import join_heads, split_heads
 from lapis_snn.ops.integer import form_for
+from lapis_snn.ops.integer.reference import FRACTION_BITS
 
 MANTISSA_BITS = 12
 # Kept below the mantissa when a row is shifted, so that many faint keys still add up.
@@ -167,18 +168,15 @@ class Mixing(Node, saved=False):
     def schedule(self, stages: dict[str, int]) -> int:
         return _wait_for_weights(self, stages) + 1
 
-    def _multiplied(self, affinities: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted sums ``[B, heads, N, C / heads]`` of codes, and what divides each row."""
-        sums = (affinities.double() @ split_heads(v, affinities.shape[1]).double()).long()
-        total = _row_sums(affinities)
-        if self.normalize == "pow2":
-            total = 2 ** total.double().log2().round().long()
-        return sums, total
+    def _mixed_codes(self, affinities: Tensor, v: Tensor, *line: Tensor) -> Tensor:
+        mixed_codes, exact = form_for(affinities).mixed_codes, self.normalize == "exact"
+        v = split_heads(v, affinities.shape[1])
+        return join_heads(mixed_codes(affinities, v, exact, list(line), self.window))
 
     def _charged(
         self, neurons: ModuleType, affinities: Tensor, v: Tensor, window: int
     ) -> tuple[Tensor, Tensor]:
-        """The same from spikes."""
+        """The sums ``[B, heads, N, C / heads]`` that spikes charge, and each row's threshold."""
         v = split_heads(v, affinities.shape[1])
         # A channel of v plays the part of a sample, and a query that of an output neuron.
         sums = neurons.integrate(v.mT.flatten(0, 1), affinities.mT.flatten(0, 1), window)
@@ -209,8 +207,8 @@ class Attend(Mixing):
     """The mixed values, in the scale of v, which has no zero point."""
 
     def on_codes(self, affinities: Tensor, v: Tensor) -> Tensor:
-        sums, total = self._multiplied(affinities, v)
-        return join_heads(form_for(sums).floor_to_codes(sums, total, self.window, total // 2))
+        one = torch.tensor(2**FRACTION_BITS, device=v.device)
+        return self._mixed_codes(affinities, v, 0 * one, one, one // 2)
 
     def on_spikes(self, neurons: ModuleType, affinities: Tensor, v: Tensor) -> Tensor:
         sums, threshold = self._charged(neurons, affinities, v, self.window)
@@ -232,20 +230,17 @@ class Mix(Mixing, Dividing):
     input_window: int
 
     def on_codes(self, affinities: Tensor, v: Tensor) -> Tensor:
-        affinities = affinities.flatten(0, -4)
-        sums, total = self._multiplied(affinities, v.flatten(0, -3))
-        codes = self.quotient_codes(self._signed(sums, affinities, total), total)
-        return join_heads(codes).unflatten(0, v.shape[:-2])
+        line = self.zero_points, self.gain, self.offset
+        codes = self._mixed_codes(affinities.flatten(0, -4), v.flatten(0, -3), *line)
+        return codes.unflatten(0, v.shape[:-2])
 
     def on_spikes(self, neurons: ModuleType, affinities: Tensor, v: Tensor) -> Tensor:
         affinities = affinities.flatten(0, -4)
         sums, threshold = self._charged(neurons, affinities, v.flatten(0, -3), self.input_window)
-        times = self.quotient_spikes(neurons, self._signed(sums, affinities, threshold), threshold)
+        total = threshold if self.normalize == "exact" else _row_sums(affinities)
+        signed = sums.addcmul_(total, self.zero_points, value=-1)
+        times = self.quotient_spikes(neurons, signed, threshold)
         return join_heads(times).unflatten(0, v.shape[:-2])
-
-    def _signed(self, sums: Tensor, affinities: Tensor, divisor: Tensor) -> Tensor:
-        total = divisor if self.normalize == "exact" else _row_sums(affinities)
-        return sums.addcmul_(total, self.zero_points, value=-1)
 
     def _firing_work(self, rows: int, largest_row: int) -> list[Work]:
         return [

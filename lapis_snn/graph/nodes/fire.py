@@ -77,9 +77,6 @@ class Dividing(Node, saved=False):
     gain: Tensor
     offset: Tensor
 
-    def quotient_codes(self, x: Tensor, divisor: Tensor) -> Tensor:
-        return form_for(x).quotient_codes(x, divisor, self.gain, self.offset, self.window)
-
     def quotient_spikes(self, neurons: ModuleType, x: Tensor, divisor: Tensor) -> Tensor:
         return neurons.fire(*as_threshold(x, divisor, self.gain, self.offset), self.window)
 

@@ -52,9 +52,11 @@ class Affine(Node, saved=False):
             line = self._by_channel(self.gain, bias, neurons.threshold)
             if line and self.bound + bias.abs().max() < _ROUNDS_EXACTLY_BELOW:
                 return self._by_kernel(form.weigh_and_fire, codes, line, neurons.window)
-        elif neurons.lower.dtype == neurons.upper.dtype:
+        else:
+            narrow = self.bound < 2**31 and neurons.upper.dtype == neurons.lower.dtype
+            rungs = (x if narrow else x.long() for x in (neurons.upper, neurons.lower))
             charge = self._by_channel(self.gain, self.bias)
-            if charge and (ladders := self._by_channel(neurons.upper, neurons.lower, rungs=1)):
+            if charge and (ladders := self._by_channel(*rungs, rungs=1)):
                 return self._by_kernel(form.weigh_and_climb, codes, *charge, *ladders)
         return neurons.on_codes(self.on_codes(codes))
 

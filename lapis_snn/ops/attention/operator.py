@@ -11,7 +11,9 @@ from torch import Tensor
 from lapis_snn.ops import threads  # noqa: F401 (it must be loaded before a fork to notice one)
 from lapis_snn.ops.attention import reference
 from lapis_snn.ops.attention.layout import TAU_RANGE, empty_heads
-from lapis_snn.ops.backends import choose_backend
+from lapis_snn.ops.backends import choose_backend, is_plain_call
+from lapis_snn.ops.memory import empty_like
+from lapis_snn.ops.saving import bytes_of, hollow, refill
 
 # custom_op is missing from torch 2.3, and elsewhere spends seconds importing the compiler.
 _library = torch.library.Library("lapis_snn", "FRAGMENT")
@@ -32,6 +34,10 @@ def attention(
         return torch.ops.lapis_snn.attention(q, k, v, tau, mask, pow2, backend)[0]
     if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         return _TransformedAttention.apply(q, k, v, tau, mask, pow2, backend)[0]
+    codes = [bytes_of(x) if is_plain_call(x) else None for x in (q, k)]
+    if codes[0] is not None and codes[1] is not None:
+        floats = q.detach(), k.detach()
+        return _OnCodes.apply(hollow(q), hollow(k), v, tau, mask, pow2, backend, floats, codes)
     # The compiler cannot trace a Function that is given one tensor twice.
     k = k.view_as(k) if k is q else k
     v = v.view_as(v) if v is q or v is k else v
@@ -83,18 +89,37 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, tau, mask, out, rows = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # The gradient is to be differentiated in turn, which only the reference allows.
-            def formula(q: Tensor, k: Tensor, v: Tensor, tau: Tensor) -> Tensor:
-                return reference.attention(q, k, v, bound_tau(tau), mask, ctx.pow2)
+        return (*_gradients(ctx, d_out, *ctx.saved_tensors), None, None, None)
 
-            gradients = torch.func.vjp(formula, q, k, v, tau)[1](d_out)
-        else:
-            gradients = torch.ops.lapis_snn.attention_backward(
-                q, k, v, tau, mask, out, rows, d_out, ctx.backend
-            )
-        return (*gradients, None, None, None)
+
+class _OnCodes(torch.autograd.Function):
+    """The form for a quantiser's codes, which saves q and k as bytes."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        q, k, v, tau, mask, ctx.pow2, ctx.backend, floats, codes = inputs
+        out, rows = torch.ops.lapis_snn.attention(*floats, v, tau, mask, ctx.pow2, ctx.backend)
+        ctx.save_for_backward(q, k, *codes, v, tau, mask, out, rows)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, q_codes, k_codes, *others = ctx.saved_tensors
+        q = refill(q, empty_like(q_codes, q.dtype).copy_(q_codes))
+        k = refill(k, empty_like(k_codes, k.dtype).copy_(k_codes))
+        return (*_gradients(ctx, d_out, q, k, *others), None, None, None, None, None)
+
+
+def _gradients(ctx: Any, d_out: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    if not torch.is_grad_enabled():
+        return torch.ops.lapis_snn.attention_backward(*saved, d_out, ctx.backend)
+    q, k, v, tau, mask = saved[:5]
+
+    # The gradient is to be differentiated in turn, which only the reference allows.
+    def formula(q: Tensor, k: Tensor, v: Tensor, tau: Tensor) -> Tensor:
+        return reference.attention(q, k, v, bound_tau(tau), mask, ctx.pow2)
+
+    return torch.func.vjp(formula, q, k, v, tau)[1](d_out)
 
 
 class _TransformedAttention(torch.autograd.Function):

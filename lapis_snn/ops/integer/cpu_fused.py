@@ -3,25 +3,21 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
-from lapis_snn.ops.integer.cpu_ladders import CLIMBING_AT_ONCE, climb_strip, lay_rungs
+from lapis_snn.ops.integer.cpu_ladders import climb, lay_rungs
 from lapis_snn.ops.integer.cpu_products import (
+    LINE,
     NEURONS,
     ROWS,
     load_tile,
     multiply,
     run_on_tiles,
-    sweep,
     task_of,
 )
 from lapis_snn.ops.jit import kernel, step
-from lapis_snn.ops.lanes import aligned_zeros, length, zeros
-
-# Their membranes stay in the first-level cache.
-_ROWS_A_CLIMB = 4 * ROWS
+from lapis_snn.ops.lanes import aligned_zeros, fit, load, put, take, zeros
 
 
 def weigh_and_fire(
@@ -34,15 +30,26 @@ def weigh_and_fire(
     """
     gain, bias, threshold = (x.double() for x in line)
     slopes, offsets = (gain / threshold).numpy(), ((bias + 0.5) / threshold).numpy()
-    return run_on_tiles(_fire, codes, weights, window, torch.uint8, slopes, offsets, float(top))
+    return run_on_tiles(_fire, codes, weights, window, np.uint8, slopes, offsets, float(top))
+
+
+def weigh_and_scale(
+    codes: Tensor, weights: Tensor, window: int, slope: Tensor, offset: Tensor
+) -> Tensor:
+    """``codes @ weights.T * slope + offset``, computed in float64 and given in float32."""
+    line = slope.double().numpy(), offset.double().numpy()
+    return run_on_tiles(_fire, codes, weights, window, np.float32, *line, None)
 
 
 def weigh_and_climb(
     codes: Tensor, weights: Tensor, window: int, gain: Tensor, bias: Tensor, *ladders: Tensor
 ) -> Tensor:
-    """`rungs_reached` of `weigh`, with an upper and a lower ladder for each neuron."""
-    constants = (x.contiguous().numpy() for x in (gain.long(), bias.long(), *ladders))
-    return run_on_tiles(_climb, codes, weights, window, torch.uint8, *constants)
+    """`rungs_reached` of `weigh`, with an upper and a lower ladder for each neuron.
+
+    Every membrane must fit the ladders' type.
+    """
+    constants = (x.to(ladders[0].dtype).contiguous().numpy() for x in (gain, bias, *ladders))
+    return run_on_tiles(_climb, codes, weights, window, np.uint8, *constants)
 
 
 @kernel
@@ -51,11 +58,11 @@ def _fire(
     stop: int,
     codes: ndarray,
     weights: ndarray,
-    window: int,
+    window: int | None,
     block: int,
     slopes: ndarray,
     offsets: ndarray,
-    top: float,
+    top: float | None,
     out: ndarray,
 ) -> None:
     tile = aligned_zeros(codes.shape[1] * NEURONS, np.int32)
@@ -64,12 +71,12 @@ def _fire(
         rows, some = task_of(task, block, len(weights))
         run = load_tile(weights[some], window, tile)
         line = slopes[some], offsets[some], top
-        _round_all(codes[rows], tile, run, sums, line, out[rows], some.start)
+        _scale_all(codes[rows], tile, run, sums, line, out[rows], some.start)
 
 
 @step
-def _round_all(
-    codes: ndarray, tile: ndarray, run: int, sums: ndarray, line: Any, out: ndarray, first: int
+def _scale_all(
+    codes: ndarray, tile: ndarray, run: Any, sums: ndarray, line: Any, out: ndarray, first: int
 ) -> None:
     slopes, offsets, top = line
     for upper in range(0, len(codes), ROWS):
@@ -77,7 +84,15 @@ def _round_all(
         for row in range(min(ROWS, len(codes) - upper)):
             found, fired = sums[row * NEURONS :], out[upper + row, first:]
             for n in range(len(slopes)):
-                fired[n] = np.int32(min(max(found[n] * slopes[n] + offsets[n], 0.0), top))
+                fired[n] = _as_code(found[n] * slopes[n] + offsets[n], top)
+
+
+@step
+def _as_code(level: float, top: float | None) -> Any:
+    """Without a top, the level stays as it is."""
+    if top is None:
+        return level
+    return np.int32(min(max(level, 0.0), top))
 
 
 @kernel
@@ -86,7 +101,7 @@ def _climb(
     stop: int,
     codes: ndarray,
     weights: ndarray,
-    window: int,
+    window: int | None,
     block: int,
     gain: ndarray,
     bias: ndarray,
@@ -95,33 +110,25 @@ def _climb(
     out: ndarray,
 ) -> None:
     tile = aligned_zeros(codes.shape[1] * NEURONS, np.int32)
-    sums, zero = aligned_zeros(ROWS * NEURONS, np.int32), zeros(upper, CLIMBING_AT_ONCE)
-    width = length(zero)
-    strips = -(-NEURONS // width)
-    rising = aligned_zeros(strips * upper.shape[1] * width, upper.dtype).reshape(strips, -1)
-    falling = np.zeros((strips, lower.shape[1] * width), upper.dtype)
-    membranes = np.zeros((_ROWS_A_CLIMB, NEURONS), np.int64)
-    reached = np.empty((_ROWS_A_CLIMB, NEURONS), np.uint8)
+    sums = aligned_zeros(ROWS * NEURONS, np.int32)
+    rising = aligned_zeros(upper.shape[1] * NEURONS, upper.dtype)
+    falling = aligned_zeros(lower.shape[1] * NEURONS, upper.dtype)
     for task in range(start, stop):
         rows, some = task_of(task, block, len(weights))
-        run, neurons = load_tile(weights[some], window, tile), len(gain[some])
-        for first in range(0, neurons, width):
-            own = slice(some.start + first, some.start + first + width)
-            lay_rungs(
-                upper[own], lower[own], width, rising[first // width], falling[first // width]
-            )
-        for top in range(rows.start, min(rows.stop, len(codes)), _ROWS_A_CLIMB):
-            few = codes[top : min(top + _ROWS_A_CLIMB, rows.stop)]
-            sweep(few, tile, run, sums, gain[some], bias[some], membranes, 0)
-            for first in range(0, neurons, width):
-                ladders = rising[first // width], falling[first // width]
-                climb_strip(membranes, first, *ladders, reached[: len(few)], zero)
-            _copy(reached[: len(few)], neurons, out[top:], some.start)
+        run = load_tile(weights[some], window, tile)
+        lay_rungs(upper[some], lower[some], NEURONS, rising, falling)
+        neurons = gain[some], bias[some], rising, falling
+        _climb_all(codes[rows], tile, run, sums, neurons, out[rows], some.start)
 
 
 @step
-def _copy(source: ndarray, columns: int, target: ndarray, first: int) -> None:
-    for row in range(len(source)):
-        found, into = source[row], target[row, first:]
-        for column in range(columns):
-            into[column] = found[column]
+def _climb_all(
+    codes: ndarray, tile: ndarray, run: Any, sums: ndarray, neurons: Any, out: ndarray, first: int
+) -> None:
+    line = zeros(sums, LINE)
+    gain, bias = take(neurons[0], 0, line), take(neurons[1], 0, line)
+    for upper in range(0, len(codes), ROWS):
+        multiply(codes[upper:], tile, run, sums)
+        for row in range(min(ROWS, len(codes) - upper)):
+            membrane = fit(load(sums, row * NEURONS, line), gain) * gain + bias
+            put(out[upper + row], first, climb(membrane, neurons[2], neurons[3]))

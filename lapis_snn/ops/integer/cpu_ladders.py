@@ -25,7 +25,7 @@ from lapis_snn.ops.llvm import REGISTER
 from lapis_snn.ops.rows import as_array
 
 #: Bytes of rungs that are compared at once, and rungs between two looks at whether any is met.
-CLIMBING_AT_ONCE, _RUNGS_AT_ONCE = 4 * REGISTER, 8
+_CLIMBING_AT_ONCE, _RUNGS_AT_ONCE = 4 * REGISTER, 8
 
 
 def rungs_reached(membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def rungs_reached(membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
         as_array(x.flatten(0, -2).expand(rows.shape[1], -1)) for x in (upper[None], lower[None])
     )
     codes = np.empty(rows.shape, np.uint8)
-    strips = math.ceil(rows.shape[1] * upper.element_size() / CLIMBING_AT_ONCE)
+    strips = math.ceil(rows.shape[1] * upper.element_size() / _CLIMBING_AT_ONCE)
     parallel_for(_climb, strips, rows, *ladders, codes)
     return torch.from_numpy(codes).view(moved.shape).movedim(-1, axis)
 
@@ -57,7 +57,7 @@ def _climb(
 
     Comparing a vector with one rung after another is faster than halving, which needs gathers.
     """
-    zero = zeros(upper, CLIMBING_AT_ONCE)
+    zero = zeros(upper, _CLIMBING_AT_ONCE)
     width = length(zero)
     rising = aligned_zeros(upper.shape[1] * width, upper.dtype)
     falling = aligned_zeros(lower.shape[1] * width, upper.dtype)
@@ -65,7 +65,7 @@ def _climb(
         lay_rungs(
             upper[first : first + width], lower[first : first + width], width, rising, falling
         )
-        climb_strip(membranes, first, rising, falling, codes, zero)
+        _climb_strip(membranes, first, rising, falling, codes, zero)
 
 
 @step
@@ -86,18 +86,24 @@ def _lay(ladders: ndarray, flip: int, width: int, rungs: ndarray) -> None:
 
 
 @step
-def climb_strip(
+def _climb_strip(
     membranes: ndarray, first: int, rising: ndarray, falling: ndarray, codes: ndarray, zero: Any
 ) -> None:
     for row in range(len(codes)):
         membrane = fit(take(membranes[row], first, zero), zero)
-        risen, fallen = _reach(membrane, rising, zero), _reach(membrane ^ -1, falling, zero)
-        put(codes[row], first, if_at_least(risen, fallen, risen, fallen))
+        put(codes[row], first, climb(membrane, rising, falling))
 
 
 @step
-def _reach(membrane: Any, rungs: ndarray, zero: Any) -> Any:
-    reached = zero
+def climb(membrane: Any, rising: ndarray, falling: ndarray) -> Any:
+    """The codes of a vector of membranes, on rungs that were laid for its width."""
+    risen, fallen = _reach(membrane, rising), _reach(membrane ^ -1, falling)
+    return if_at_least(risen, fallen, risen, fallen)
+
+
+@step
+def _reach(membrane: Any, rungs: ndarray) -> Any:
+    reached = zero = membrane ^ membrane
     for rung in range(len(rungs) // length(zero)):
         level = load(rungs, rung * length(zero), zero)
         reached = if_at_least(membrane, level, reached + 1, reached)

@@ -4,6 +4,9 @@ A *quad* is four neighbouring inputs, whose bytes one instruction multiplies and
 holds all weights of as many neurons as fit in registers, one line a quad. VNNI adds into 32 bits.
 Without it the products come in 16 bits, and are summed there for a *run* of as many quads as that
 tile's weights allow with any codes at all, so nothing ever saturates.
+
+Where even two products could leave 16 bits, the factors are widened to int16. A quad's place is
+then taken by a *pair*, whose products go straight into 32 bits; the window and the run are None.
 """
 
 import math
@@ -27,57 +30,69 @@ from lapis_snn.ops.lanes import (
     load,
     paired,
     put,
+    spare_registers,
     store,
     take,
     transpose_square,
     unpaired,
     zeros,
 )
-from lapis_snn.ops.llvm import FEATURES, INSTRUCTION_SET, REGISTER, call, constant, join, split
+from lapis_snn.ops.llvm import FEATURES, INSTRUCTION_SET, REGISTER, call, join, shuffle, split
+from lapis_snn.ops.memory import empty
 from lapis_snn.ops.rows import as_array
 
 VNNI = ("+avx512vnni" if INSTRUCTION_SET == "avx512" else "+avxvnni") in FEATURES
 #: Bytes in a line of a tile. Six rows of its sums fill three quarters of the registers.
 LINE, ROWS = (4 if INSTRUCTION_SET == "avx512" else 2) * REGISTER, 6
 NEURONS = LINE // 4
-LONGEST_RUN = 32
+LONGEST_RUN = 96
 #: Codes that stay in the second-level cache while the tiles pass over them.
 CODES_AT_ONCE = 5 * 2**17
 
 
 def multiplies_bytes(taps: int, window: int) -> bool:
-    # Without VNNI, two products must fit in 16 bits.
-    fits = (VNNI or window <= 127) and taps * window * 128 < 2**31
-    return fits and INSTRUCTION_SET != "portable"
+    return taps * window * 128 < 2**31 and INSTRUCTION_SET != "portable"
 
 
 def weigh(codes: Tensor, weights: Tensor, window: int, gain: Tensor, bias: Tensor) -> Tensor:
     """``codes @ weights.T * gain + bias`` in int64, with a gain and a bias for each neuron."""
     constants = as_array(gain.long()), as_array(bias.long())
-    return run_on_tiles(_weigh, codes, weights, window, torch.int64, *constants)
+    return run_on_tiles(_weigh, codes, weights, window, np.int64, *constants)
 
 
 def run_on_tiles(
-    body: Any, codes: Tensor, weights: Tensor, window: int, dtype: torch.dtype, *constants: Any
+    body: Any, codes: Tensor, weights: Tensor, window: int, dtype: Any, *constants: Any
 ) -> Tensor:
     """Run a kernel whose task is one tile for one block of rows, and which fills the result.
 
-    An element of the codes and the weights that it gets is a quad.
+    An element of the codes and the weights that it gets is a quad or a pair.
     """
     (rows, taps), neurons = codes.shape, len(weights)
     if weights.shape[1] != taps:
         raise ValueError(f"{taps} inputs do not fit weights shaped {list(weights.shape)}")
-    if taps % 4:
-        codes, weights = (torch.nn.functional.pad(x, (0, -taps % 4)) for x in (codes, weights))
-    block = ROWS * math.ceil(rows / math.ceil(rows * taps / CODES_AT_ONCE) / ROWS)
-    out = codes.new_empty(rows, neurons, dtype=dtype)
+    in_pairs = not VNNI and 2 * 128 * window >= 2**15
+    quads, lines = (_as_words(x, torch.int16 if in_pairs else x.dtype) for x in (codes, weights))
+    # Where the neurons fill few tiles, only blocks of rows can share the work out evenly.
+    threads = torch.get_num_threads() if neurons < 16 * NEURONS else 1
+    blocks = threads * math.ceil(quads.nbytes / CODES_AT_ONCE / threads)
+    block = ROWS * math.ceil(rows / blocks / ROWS)
+    out = empty((rows, neurons), dtype)
     parallel_for(
         body,
         math.ceil(rows / block) * math.ceil(neurons / NEURONS),
-        *(as_array(x).view(np.int32) for x in (codes, weights)),
-        *(window, block, *constants, out.numpy()),
+        *(quads, lines, None if in_pairs else window, block, *constants, out),
     )
-    return out
+    return torch.from_numpy(out)
+
+
+def _as_words(x: Tensor, dtype: torch.dtype) -> ndarray:
+    """Its rows in ``dtype``, filled up with zeros to whole words of 32 bits."""
+    taps = x.shape[1]
+    if spare := -taps % (4 // dtype.itemsize):
+        filled = x.new_empty(len(x), taps + spare, dtype=dtype)
+        filled[:, :taps], filled[:, taps:] = x, 0
+        x = filled
+    return as_array(x.to(dtype)).view(np.int32)
 
 
 @kernel
@@ -86,7 +101,7 @@ def _weigh(
     stop: int,
     codes: ndarray,
     weights: ndarray,
-    window: int,
+    window: int | None,
     block: int,
     gain: ndarray,
     bias: ndarray,
@@ -97,7 +112,7 @@ def _weigh(
     for task in range(start, stop):
         rows, some = task_of(task, block, len(weights))
         run = load_tile(weights[some], window, tile)
-        sweep(codes[rows], tile, run, sums, gain[some], bias[some], membranes[rows], some.start)
+        _sweep(codes[rows], tile, run, sums, gain[some], bias[some], membranes[rows], some.start)
 
 
 @step
@@ -108,9 +123,11 @@ def task_of(task: int, block: int, neurons: int) -> tuple[slice, slice]:
 
 
 @step
-def load_tile(weights: ndarray, window: int, tile: ndarray) -> int:
+def load_tile(weights: ndarray, window: int | None, tile: ndarray) -> int | None:
     """Fill the tile, and give the length of its runs."""
     _pack(weights, tile)
+    if window is None:
+        return None
     return weights.shape[1] if VNNI else _longest_run(tile, window)
 
 
@@ -145,8 +162,8 @@ def _runs_fit(tile: ndarray, run: int, limit: int) -> bool:
         total = positive = unpaired(zero)
         for at in range(first, min(first + run * NEURONS, len(tile)), NEURONS):
             weights = load(tile, at, none)
-            total += _pair_products(ones, paired(paired(weights)))
-            positive += _pair_products(
+            total += _byte_products(ones, paired(paired(weights)))
+            positive += _byte_products(
                 ones, paired(paired(if_at_least(weights, none, weights, none)))
             )
         room = unpaired(zero) + limit - positive
@@ -156,10 +173,10 @@ def _runs_fit(tile: ndarray, run: int, limit: int) -> bool:
 
 
 @step
-def sweep(
+def _sweep(
     codes: ndarray,
     tile: ndarray,
-    run: int,
+    run: int | None,
     sums: ndarray,
     gain: ndarray,
     bias: ndarray,
@@ -177,43 +194,51 @@ def sweep(
 
 
 @step
-def multiply(codes: ndarray, tile: ndarray, run: int, sums: ndarray) -> None:
+def multiply(codes: ndarray, tile: ndarray, run: int | None, sums: ndarray) -> None:
     """Fill ``sums`` for the first `ROWS` rows. If there are fewer, the last is repeated."""
     zero, quads, last = zeros(tile, LINE), codes.shape[1], len(codes) - 1
     u, v, w = codes[0], codes[min(1, last)], codes[min(2, last)]
     x, y, z = codes[min(3, last)], codes[min(4, last)], codes[min(5, last)]
     for row in range(ROWS):
         store(sums, row * NEURONS, zero)
-    for first in range(0, quads, run):
-        quad, end = np.uintp(first), np.uintp(min(first + run, quads))
-        weights = load(tile, first * NEURONS, zero)
-        a, b = _add(zero, zero + u[quad], weights), _add(zero, zero + v[quad], weights)
-        c, d = _add(zero, zero + w[quad], weights), _add(zero, zero + x[quad], weights)
-        e, f = _add(zero, zero + y[quad], weights), _add(zero, zero + z[quad], weights)
+    stride = quads if run is None else run
+    for first in range(0, quads, stride):
+        quad, end = np.uintp(first), np.uintp(min(first + stride, quads))
+        line = load(tile, first * NEURONS, zero)
+        a, b = _add(zero, u[quad], line, run), _add(zero, v[quad], line, run)
+        c, d = _add(zero, w[quad], line, run), _add(zero, x[quad], line, run)
+        e, f = _add(zero, y[quad], line, run), _add(zero, z[quad], line, run)
         while (quad := quad + np.uintp(1)) < end:
-            weights = load(tile, np.intp(quad) * NEURONS, zero)
-            a, b = _add(a, zero + u[quad], weights), _add(b, zero + v[quad], weights)
-            c, d = _add(c, zero + w[quad], weights), _add(d, zero + x[quad], weights)
-            e, f = _add(e, zero + y[quad], weights), _add(f, zero + z[quad], weights)
-        _end_run(sums, 0, a)
-        _end_run(sums, NEURONS, b)
-        _end_run(sums, 2 * NEURONS, c)
-        _end_run(sums, 3 * NEURONS, d)
-        _end_run(sums, 4 * NEURONS, e)
-        _end_run(sums, 5 * NEURONS, f)
+            spare_registers(sums)
+            line = load(tile, np.intp(quad) * NEURONS, zero)
+            a, b = _add(a, u[quad], line, run), _add(b, v[quad], line, run)
+            c, d = _add(c, w[quad], line, run), _add(d, x[quad], line, run)
+            e, f = _add(e, y[quad], line, run), _add(f, z[quad], line, run)
+        spare_registers(sums)
+        _end_run(sums, 0, a, run)
+        _end_run(sums, NEURONS, b, run)
+        _end_run(sums, 2 * NEURONS, c, run)
+        _end_run(sums, 3 * NEURONS, d, run)
+        _end_run(sums, 4 * NEURONS, e, run)
+        _end_run(sums, 5 * NEURONS, f, run)
 
 
 @step
-def _add(partial: Any, codes: Any, weights: Any) -> Any:
-    """Add a quad's products to each lane of ``partial``: with VNNI whole, else to its halves."""
+def _add(partial: Any, quad: int, line: Any, run: int | None) -> Any:
+    """Add a quad's products to each lane of ``partial``: whole, or else to its two halves."""
+    codes = (line ^ line) + quad
+    if run is None:
+        return partial + _wide_products(codes, line)
     if VNNI:
-        return _add_quad_products(partial, codes, weights)
-    return paired(unpaired(partial) + _pair_products(codes, weights))
+        return _add_quad_products(partial, codes, line)
+    return paired(unpaired(partial) + _byte_products(codes, line))
 
 
 @step
-def _end_run(sums: ndarray, at: int, partial: Any) -> None:
-    store(sums, at, load(sums, at, partial) + (partial if VNNI else _add_halves(partial)))
+def _end_run(sums: ndarray, at: int, partial: Any, run: int | None) -> None:
+    if not (run is None or VNNI):
+        partial = _wide_products(partial, (partial ^ partial) + 0x00010001)
+    store(sums, at, load(sums, at, partial) + partial)
 
 
 def _each_register(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
@@ -225,7 +250,8 @@ def _each_register(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
 
 
 @instruction
-def _pair_products(typing: Any, codes: Any, weights: Any) -> Any:
+def _byte_products(typing: Any, codes: Any, weights: Any) -> Any:
+    """In each int16, the sum of the products of its two bytes."""
     result, as_bytes = Lanes(16, LINE // 2), Lanes(8, LINE).llvm
     name = "avx512.pmaddubs.w.512" if INSTRUCTION_SET == "avx512" else "avx2.pmadd.ub.sw"
 
@@ -238,15 +264,20 @@ def _pair_products(typing: Any, codes: Any, weights: Any) -> Any:
 
 
 @instruction
-def _add_halves(typing: Any, partial: Any) -> Any:
+def _wide_products(typing: Any, first: Any, second: Any) -> Any:
+    """In each lane, the sum of the products of the two int16 halves."""
     halves = Lanes(16, LINE // 2).llvm
     name = "avx512.pmaddw.d.512" if INSTRUCTION_SET == "avx512" else "avx2.pmadd.wd"
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        factors = builder.bitcast(values[0], halves), constant(halves, 1)
-        return _each_register(builder, name, partial.llvm, *factors)
+        factors = [builder.bitcast(x, halves) for x in values]
+        if INSTRUCTION_SET != "portable":
+            return _each_register(builder, name, first.llvm, *factors)
+        products = builder.mul(*(builder.sext(x, Lanes(32, halves.count).llvm) for x in factors))
+        sides = (range(side, halves.count, 2) for side in (0, 1))
+        return builder.add(*(shuffle(builder, products, products, side) for side in sides))
 
-    return partial(partial), emit
+    return first(first, second), emit
 
 
 @instruction

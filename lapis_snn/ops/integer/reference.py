@@ -114,6 +114,21 @@ def affinities_of_scores(scores: Tensor, shifts: Tensor, table: Tensor) -> Tenso
     return _read(table, gaps.clamp_(max=table.shape[1] - 1))
 
 
+def mixed_codes(
+    affinities: Tensor, v: Tensor, exact: bool, line: list[Tensor], window: int
+) -> Tensor:
+    """`quotient_codes` of ``affinities @ (v - zero_points)`` and each row's sum.
+
+    Unless ``exact``, the sum is rounded to a power of two. ``line`` holds the zero points, the gain
+    and the offset, which broadcast to ``[heads, 1, channels]``.
+    """
+    zero_points, gain, offset = line
+    total = row_sums(affinities)
+    sums = (affinities.double() @ v.double()).long().addcmul_(total, zero_points, value=-1)
+    divisor = total if exact else 2 ** total.double().log2().round().long()
+    return quotient_codes(sums, divisor, gain, offset, window)
+
+
 def row_sums(affinities: Tensor) -> Tensor:
     """The sums along the last axis, which is kept."""
     return affinities.sum(-1, keepdim=True)

@@ -46,7 +46,7 @@ def backward(
         _pass_back,
         parts,
         *(grad.float().numpy(), marks.numpy()),
-        np.empty(0, np.float32) if codes is None else codes.float().numpy(),
+        np.empty(0, np.uint8) if codes is None else codes.numpy(),
         *(table, np.float32(grid.window), precise.numpy(), sums),
     )
     grad_x.copy_(precise)
@@ -139,7 +139,7 @@ def _pass_period(
         slope = np.float32(np.nan) if mark == NOT_A_NUMBER else slope
         if len(codes):
             passed *= table[1, n]
-            term = passed * (slope - (codes[n] - zero_point))
+            term = passed * (slope - (np.float32(codes[n]) - zero_point))
         else:
             slope = -zero_point if mark == BELOW else slope
             term = incoming * (window - zero_point if mark == ABOVE else slope)

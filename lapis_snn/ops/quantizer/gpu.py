@@ -113,7 +113,7 @@ def pass_back(
     slope = tl.where(mark == NOT_A_NUMBER, float("nan"), mark.to(tl.float32) * (1 / PARTS))
     if AS_CODES:
         passed *= reciprocal
-        term = passed * (slope - (tl.load(codes + at, inside, 0.0).to(tl.float32) - zero_point))
+        term = passed * (slope - (tl.load(codes + at, inside, 0).to(tl.float32) - zero_point))
     else:
         slope = tl.where(mark == BELOW, -zero_point, slope)
         term = incoming * tl.where(mark == ABOVE, window - zero_point, slope)

@@ -4,16 +4,21 @@ import importlib
 from functools import partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from lapis_snn.ops.backends import fused_backend
+from lapis_snn.ops.memory import empty_like
 from lapis_snn.ops.quantizer import reference
 from lapis_snn.ops.quantizer.layout import ABOVE, BELOW, PARTS, Grid
+from lapis_snn.ops.saving import note_bytes
 
 # For fewer values, torch's own operators are as fast as a kernel.
 _VALUES_WORTH_A_LAUNCH = 2**14
+#: The grid of each living result of the CPU kernel. A hint only: the result may have changed since.
+GRIDS: WeakKeyDictionary[torch.UntypedStorage, Grid] = WeakKeyDictionary()
 
 
 def round_to_grid(
@@ -52,9 +57,12 @@ def fused(
     )
     form = importlib.import_module(f"{__package__}.{'gpu' if backend == 'triton' else 'cpu'}")
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
-        return _Fused.apply(x, scale, grid, as_codes, form)
-    out = torch.empty_like(x)
-    form.forward(_flat(x), grid, as_codes, _flat(out), None)
+        out = _Fused.apply(x, scale, grid, as_codes, form)
+    else:
+        out = empty_like(x)
+        form.forward(_flat(x), grid, as_codes, _flat(out), None)
+    if backend == "cpu" and not as_codes:
+        GRIDS[out.untyped_storage()] = grid
     return out
 
 
@@ -63,10 +71,13 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, grid: Grid, as_codes: bool, form: ModuleType
     ) -> Tensor:
-        out, marks = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
+        out, marks = empty_like(x), empty_like(x, torch.int8)
         form.forward(_flat(x), grid, as_codes, _flat(out), _flat(marks))
-        # Attention, which reads the codes, keeps them anyway.
-        ctx.save_for_backward(marks, scale, out if as_codes else None)
+        codes = empty_like(out, torch.uint8).copy_(out) if as_codes else None
+        if codes is not None:
+            # Attention, which reads them, saves the same bytes.
+            note_bytes(out, codes)
+        ctx.save_for_backward(marks, scale, codes)
         ctx.grid, ctx.form = grid, form
         return out
 
@@ -75,9 +86,9 @@ class _Fused(torch.autograd.Function):
         marks, scale, codes = ctx.saved_tensors
         if torch.is_grad_enabled():
             return *_differentiable_backward(grad, marks, codes, scale, ctx.grid), None, None, None
-        grad_x = torch.empty_like(marks, dtype=grad.dtype)
+        grad_x = empty_like(marks, grad.dtype)
         if grad.stride() != marks.stride():
-            grad = torch.empty_like(grad_x).copy_(grad)
+            grad = empty_like(grad_x).copy_(grad)
         codes = None if codes is None else _flat(codes)
         grad_scales = ctx.form.backward(_flat(grad), _flat(marks), codes, ctx.grid, _flat(grad_x))
         return grad_x, grad_scales.view(scale.shape), None, None, None
@@ -97,7 +108,7 @@ def _differentiable_backward(
         )
     else:
         inner = inner / scale
-        grad_scale = inner * (marks / PARTS - (codes - zero))
+        grad_scale = inner * (marks / PARTS - (codes.float() - zero))
     return inner.to(grad.dtype), grad_scale.sum_to_size(scale.shape)
 
 
