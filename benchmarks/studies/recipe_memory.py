@@ -4,16 +4,18 @@
 
 A model with one block runs forward on two and on three samples, and what autograd keeps is
 counted by its storage. The rest is arithmetic. Passing values and the allocator's slack are
-left out.
+left out. Linear layers keep floats, as on a GPU; on x86 the wide ones keep less.
 """
 
 import dataclasses
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import print_table
 from lapis_snn.models import LapisViT, lapis_vit
+from lapis_snn.nn import QuantizedLinear
 from lapis_snn.training import RECIPES, Recipe
 from lapis_snn.training.optimizers import Muon, make_optimizers
 from lapis_snn.training.recomputing import blocks_of, recomputing
@@ -43,7 +45,8 @@ def kept(module: nn.Module, shape: tuple[int, ...]) -> tuple[int, int]:
             storages[x.untyped_storage().data_ptr()] = x.detach()
             return x.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        in_floats = mock.patch.object(QuantizedLinear, "_on_bytes", return_value=None)
+        with in_floats, torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             module(torch.rand(samples, *shape))
         for parameter in module.parameters():
             storages.pop(parameter.untyped_storage().data_ptr(), None)

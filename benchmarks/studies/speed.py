@@ -7,9 +7,7 @@ with photographs. With --train, the files are QNNs, and a training step is timed
 """
 
 import argparse
-import copy
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from torch import Tensor, nn
 
 import lapis_snn
 from benchmarks.harness import describe_machine, peak_megabytes, print_table, race
+from benchmarks.studies.rate_codes import error, rate_coded, rate_coded_vit
 from lapis_snn.converters import freeze, to_snn
 from lapis_snn.converters.frontend.pretrained import load_pretrained
 from lapis_snn.graph import IntegerNetwork
@@ -54,29 +53,6 @@ def onnx_int8(model: nn.Module, images: Tensor) -> Network:
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def rate_coded(
-    model: nn.Module, images: Tensor, most_steps: int, goal: float
-) -> tuple[int, float, Tensor]:
-    """Run ann2snn's network until its logits are within ``goal``: steps, seconds and logits."""
-    from spikingjelly.activation_based import ann2snn
-
-    # Its most accurate recipe in the study `ann2snn`, calibrated on the very images that it runs.
-    recipe = ann2snn.RateCodingRecipe(
-        [images], mode="99.9%", channel_wise=True, half_threshold=True
-    )
-    snn, expected = ann2snn.Converter(recipe).convert(copy.deepcopy(model)), model(images)
-    total, steps, start = torch.zeros_like(expected), 0, time.perf_counter()
-    while steps < most_steps and error(total / max(steps, 1), expected) > goal:
-        total, steps = total + snn(images), steps + 1
-    return steps, time.perf_counter() - start, total / steps
-
-
-def error(logits: Tensor, expected: Tensor) -> float:
-    """Relative to the spread of the float model's logits."""
-    logits, expected = (x - x.mean(1, keepdim=True) for x in (logits, expected))
-    return ((logits - expected).norm() / expected.norm()).item()
-
-
 @torch.no_grad()
 def simulate(model: nn.Module, images: Tensor, arguments: argparse.Namespace) -> None:
     networks: dict[str, Network] = {"float": model}
@@ -94,7 +70,8 @@ def simulate(model: nn.Module, images: Tensor, arguments: argparse.Namespace) ->
     errors = {name: error(run(images), expected) for name, run in networks.items()}
     if arguments.ann2snn:
         goal = next(found for name, found in errors.items() if name.startswith("SNN"))
-        steps, taken, logits = rate_coded(model, images, arguments.ann2snn, goal)
+        peer = rate_coded_vit if hasattr(model, "vit") else rate_coded
+        steps, taken, logits = peer(model, images, arguments.ann2snn, goal)
         name = f"ann2snn, {steps} steps"
         seconds[name], errors[name] = taken, error(logits, expected)
     print_table(
