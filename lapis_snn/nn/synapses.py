@@ -115,9 +115,9 @@ class QuantizedLinear(RoundedSynapses, nn.Linear):
         tensors = [x, self.weight] + ([] if self.bias is None else [self.bias])
         if (
             min(self.weight.shape) < _FEATURES_WORTH_BYTES
+            or not all(map(_is_plain_float32, tensors))
             or x.shape[-1:] != self.weight.shape[1:]
             or x.numel() * len(self.weight) < _PRODUCTS_WORTH_BYTES
-            or not all(map(_is_plain_float32, tensors))
             or torch._C._is_any_autocast_enabled()
             or (grid := GRIDS.get(x.untyped_storage())) is None
         ):
@@ -136,7 +136,7 @@ class QuantizedLinear(RoundedSynapses, nn.Linear):
 
 def _is_plain_float32(x: Tensor) -> bool:
     is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-    return is_dense and x.is_cpu and x.dtype == torch.float32
+    return is_dense and not x.is_nested and x.is_cpu and x.dtype == torch.float32
 
 
 class QuantizedConv1d(RoundedSynapses, nn.Conv1d):
