@@ -49,7 +49,8 @@ def distill(
         windows: One stage for each, in falling order, such as ``(31, 15)``. A layer that was given
             a longer window than the rest keeps it. By default one stage keeps all windows.
         spike_penalty: The weight of the share of neurons that fire, against squared errors of
-            about 0.1. Any penalty silences the negative outputs of GELU and its like.
+            about 0.1. It first silences the negative outputs of GELU and its like, in the
+            channels where that pays on the first batch.
         learning_rate: The peak, as a share of each tensor's root mean square.
         progress: Show progress bars.
 

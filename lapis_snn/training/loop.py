@@ -121,7 +121,7 @@ def _with_further_losses(
 ) -> nn.Module:
     if not (recipe.spike_penalty or (recipe.distillation and teacher is not None)):
         return model
-    example = split[0][0][None].to(device_of(model))
+    example = next(iter(batches(take(split, 32))))[0].to(device_of(model))
     return Student(model.eval(), teacher, example, recipe.distillation, recipe.spike_penalty)
 
 

@@ -1,7 +1,6 @@
 """What a converted network minimises beside its labels: its distance from a teacher, and spikes."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +11,18 @@ from lapis_snn._batches import Inputs, call_with, map_tensors, take_samples
 from lapis_snn._running import device_of
 from lapis_snn.converters.float_layers import float_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import private_copy, unwrapped
-from lapis_snn.nn import InputQuantizer, Quantizer
+from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import QuantizedNetwork
-from lapis_snn.nn.pointwise import Pointwise
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.nn.wiring import Add
+from lapis_snn.training.errors import feature_error, result_error
+from lapis_snn.training.silencing import silence_dips
 
 # A teacher's results, and its features by the names of the student's layers.
 Lesson = Callable[[Inputs], tuple[list[Tensor], dict[str, Tensor]]]
 
 # A code counts as 1 - exp(-code / soft) spikes, where soft is this share of the window.
 _SOFTNESS = 1 / 8
-# GELU, SiLU, hardswish and mish dip no further below zero.
-_DEEPEST_DIP = -0.5
 
 
 class Student(nn.Module):
@@ -34,7 +32,7 @@ class Student(nn.Module):
     and the mean of those after each residual addition. Features are paired by their layers' names.
 
     Args:
-        qnn: With a penalty, the dips of its activations are made silent, in place.
+        qnn: With a penalty, the dips of its activations are made silent in place, where that pays.
         teacher: It is copied, and stays as it is.
         example: A batch.
     """
@@ -57,7 +55,7 @@ class Student(nn.Module):
             with torch.no_grad():
                 self._lesson = self._listen_to(teacher, take_samples(example, slice(3)))
         if spike_penalty:
-            _silence_dips(self.qnn)
+            silence_dips(qnn, example, spike_penalty / max(1, distillation))
 
     def forward(self, x: Inputs) -> tuple[Any, Tensor]:
         with torch.no_grad():
@@ -67,12 +65,12 @@ class Student(nn.Module):
             if name in self.qnn.signature.outputs:
                 outputs[name] = value
             if name in features:
-                errors.append(self._shares[name] * _feature_error(value, features.pop(name)))
+                errors.append(self._shares[name] * feature_error(value, features.pop(name)))
             if self.spike_penalty and type(layer) is Quantizer:
                 spikes.append(_soft_spikes(layer, value))
                 neurons += value.numel()
         result = self.qnn.signature.result(outputs)
-        errors += map(_result_error, tensors_in(result), wanted)
+        errors += map(result_error, tensors_in(result), wanted)
         loss = self.distillation * sum(errors) + self.spike_penalty * sum(spikes) / max(1, neurons)
         return result, torch.as_tensor(loss)
 
@@ -128,36 +126,7 @@ def _check_results(wanted: list[Tensor], found: list[Tensor]) -> None:
         )
 
 
-def _result_error(found: Tensor, wanted: Tensor) -> Tensor:
-    size = wanted.float().square().mean().clamp(min=1e-12)
-    return nn.functional.mse_loss(found.float(), wanted.float()) / size
-
-
-def _feature_error(found: Tensor, wanted: Tensor) -> Tensor:
-    """Each token is measured by its own size, since a few can be a thousand times the rest."""
-    found, wanted = (x.float().flatten(2 if x.dim() == 3 else 1) for x in (found, wanted))
-    sizes = wanted.square().mean(-1)
-    floor = (sizes.median() / 10).clamp(min=1e-12)
-    return ((found - wanted).square().mean(-1) / sizes.maximum(floor)).mean()
-
-
 def _soft_spikes(layer: Quantizer, value: Tensor) -> Tensor:
     scale, zero_point = layer.grid
     codes = value.float() / scale + zero_point
     return value.numel() - (codes / -max(1, _SOFTNESS * layer.window)).exp().sum()
-
-
-def _silence_dips(qnn: QuantizedNetwork) -> None:
-    """Let code 0 stand for 0 after a GELU, where it stood for the bottom of the dip.
-
-    Otherwise the neurons that are far below their threshold, which are most, all fire.
-    """
-    for _, layer, inputs in qnn.layers:
-        if not isinstance(layer, Quantizer) or isinstance(layer, InputQuantizer):
-            continue
-        if isinstance(source := qnn[inputs[0]], Pointwise):
-            low, high = source.limits()
-            if low > _DEEPEST_DIP and high == math.inf:
-                layer.zero_point = 0
-                if layer.channels:
-                    layer.zero_points.clamp_(max=0)

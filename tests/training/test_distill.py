@@ -57,12 +57,29 @@ def test_the_loss_is_the_relative_error_of_the_results_the_heads_input_and_the_s
 
 def test_a_heavier_penalty_leaves_fewer_spikes_and_the_snn_stays_exact(model, x):
     qnn, spikes = quantize(model, [x], window=31), []
-    for penalty in (0, 0.01, 3):
+    for penalty in (0, 0.3, 3):
         trained = distill(qnn, model, x.split(32), spike_penalty=penalty, learning_rate=0.05)
         spikes.append(energy.estimate(freeze(trained), [x]).total.spikes)
     assert spikes[0] > 1.1 * spikes[1] > 1.2 * spikes[2]
     assert compare(trained, freeze(trained), [x]).error < 0.05
     assert verify(freeze(trained), to_snn(freeze(trained)), [x[:32]])
+
+
+def test_a_penalty_silences_the_idle_channels_but_not_the_dips_that_hold_the_signal(x):
+    model = nn.Sequential(nn.Linear(6, 64), nn.GELU(), nn.Linear(64, 4, bias=False))
+    with torch.no_grad():
+        # The first half is mostly far below zero, and the second mostly in the dip.
+        model[0].weight[:32] *= 12
+        model[0].bias[:32] = -6
+        model[0].weight[32:] *= 0.7
+        model[0].bias[32:] = -0.5
+        model[2].weight[:, :32] /= 600
+    qnn = quantize(model, [x], window=255)
+    codes, before = qnn["1.codes"], qnn(x)
+    assert codes.zero_points[:32].any()
+    Student(qnn, None, x, 0.0, 0.3)
+    assert not codes.zero_points[:32].any() and (codes.zero_points[32:] > 0).all()
+    assert (qnn(x) - before).norm() < 0.02 * before.norm()
 
 
 @pytest.mark.parametrize("attention", ["lapis", "dot"])
