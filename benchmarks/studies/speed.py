@@ -65,7 +65,7 @@ def simulate(model: nn.Module, images: Tensor, arguments: argparse.Namespace) ->
         networks[f"SNN, window {frozen.window}"] = snn = to_snn(frozen)
         if not torch.equal(snn(images), frozen(images)):
             raise SystemExit(f"the SNN of {path} differs from its integer network")
-    seconds = race({name: partial(run, images) for name, run in networks.items()}, rounds=3)
+    seconds = race({name: partial(run, images) for name, run in networks.items()})
     expected = model(images)
     errors = {name: error(run(images), expected) for name, run in networks.items()}
     if arguments.ann2snn:
@@ -98,7 +98,7 @@ def training_step(model: nn.Module, images: Tensor) -> Callable[[], None]:
 def train(model: nn.Module, images: Tensor, arguments: argparse.Namespace) -> None:
     models = {"float": model} | {path.name: lapis_snn.load(path) for path in arguments.files}
     steps = {name: training_step(each, images) for name, each in models.items()}
-    seconds = race(steps, rounds=3)
+    seconds = race(steps)
     memory = {name: peak_megabytes(step) for name, step in steps.items()}
     print_table(
         f"A training step of {arguments.model} on {list(images.shape)}",
