@@ -19,6 +19,8 @@ from lapis_snn.training.errors import result_error
 # GELU, SiLU, hardswish and mish dip no further below zero.
 _DEEPEST_DIP = -0.5
 _SHARES_OF_CHANNELS = [2.0**-halvings for halvings in range(6, -1, -1)]
+# The error of a ruined network stops growing, so a heavy penalty would find ruin cheap.
+_LARGEST_ERROR = 0.25
 
 
 @torch.no_grad()
@@ -45,7 +47,7 @@ def silence_dips(qnn: QuantizedNetwork, example: Inputs, penalty: float) -> None
             _move(dipping[name], before[name].where(price > limit, before[name].clamp(max=0)))
             saved += float((savings[name] * (price <= limit)).sum())
         error = float(sum(map(result_error, tensors_in(qnn(example)), wanted)))
-        if (loss := error - penalty * saved / neurons) > least:
+        if (loss := error - penalty * saved / neurons) > least or error > _LARGEST_ERROR:
             for name, zero_points in before.items():
                 _move(dipping[name], zero_points)
             return

@@ -65,7 +65,8 @@ def test_a_heavier_penalty_leaves_fewer_spikes_and_the_snn_stays_exact(model, x)
     assert verify(freeze(trained), to_snn(freeze(trained)), [x[:32]])
 
 
-def test_a_penalty_silences_the_idle_channels_but_not_the_dips_that_hold_the_signal(x):
+@pytest.mark.parametrize("penalty", [0.3, 1000])
+def test_a_penalty_silences_idle_channels_but_not_the_dips_that_hold_the_signal(x, penalty):
     model = nn.Sequential(nn.Linear(6, 64), nn.GELU(), nn.Linear(64, 4, bias=False))
     with torch.no_grad():
         # The first half is mostly far below zero, and the second mostly in the dip.
@@ -77,7 +78,7 @@ def test_a_penalty_silences_the_idle_channels_but_not_the_dips_that_hold_the_sig
     qnn = quantize(model, [x], window=255)
     codes, before = qnn["1.codes"], qnn(x)
     assert codes.zero_points[:32].any()
-    Student(qnn, None, x, 0.0, 0.3)
+    Student(qnn, None, x, 0.0, penalty)
     assert not codes.zero_points[:32].any() and (codes.zero_points[32:] > 0).all()
     assert (qnn(x) - before).norm() < 0.02 * before.norm()
 
