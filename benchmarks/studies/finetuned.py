@@ -66,18 +66,19 @@ def plot(rows: list[dict[str, Any]]) -> Figure:
         ("spikes", 1e6, "Million spikes an image"),
         ("microjoules", 1, "µJ of arithmetic an image"),
     )
+    below: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "fontsize": 8}
     for axes, (key, unit, title) in zip(panels, measures, strict=True):
-        for penalty in sorted({row["spike_penalty"] for row in rows}):
-            own = [row for row in rows if row["spike_penalty"] == penalty]
+        for window, normalize in sorted({(row["window"], row["normalize"]) for row in rows}):
+            own = [row for row in rows if (row["window"], row["normalize"]) == (window, normalize)]
+            own.sort(key=lambda row: row["spike_penalty"])
             points = [(row[key] / unit, 100 * row["accuracy"]) for row in own]
-            axes.plot(*zip(*points, strict=True), "o", label=f"spike penalty {penalty:g}")
+            axes.plot(*zip(*points, strict=True), "o-", label=f"window {window}, {normalize}")
             for row, point in zip(own, points, strict=True):
-                name = f"T = {row['window']}" + ", pow2" * (row["normalize"] == "pow2")
-                axes.annotate(name, point, (4, 4), textcoords="offset points", fontsize=8)
-        axes.set(xlabel=title, xlim=(0, 1.4 * max(row[key] for row in rows) / unit), ymargin=0.12)
+                axes.annotate(f"{row['spike_penalty']:g}", point, (0, -13), **below)
+        axes.set(xlabel=title, xmargin=0.1, ymargin=0.15)
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("CIFAR-10 test accuracy, %")
-    panels[0].legend(fontsize=8)
+    panels[1].legend(title="Numbers are spike penalties", fontsize=8, title_fontsize=8)
     figure.suptitle("From DINOv2-small, which was pretrained on other data", fontsize=10)
     return figure
 
