@@ -76,11 +76,17 @@ class Quantizer(nn.Module):
         """Take a scale and a zero point for each of the ``channels``, or else one of each."""
         step = scales.median()
         self.log_step.copy_(step.log())
-        self.zero_point = int(zero_points.median().clamp(0, self.window))
         if self.channels:
             self.gains.copy_((scales / step).view(self.channels))
-            self.zero_points.copy_(zero_points.view(self.channels))
+        self.set_zero_points(zero_points)
         self.calibrated = True
+
+    @torch.no_grad()
+    def set_zero_points(self, zero_points: Tensor) -> None:
+        """Shift the grid, and keep its scales."""
+        self.zero_point = int(zero_points.median().clamp(0, self.window))
+        if self.channels:
+            self.zero_points.copy_(zero_points.view(self.channels))
 
     @torch.no_grad()
     def calibrate(

@@ -44,12 +44,13 @@ def silence_dips(qnn: QuantizedNetwork, example: Inputs, penalty: float) -> None
         limit, saved = ranked[math.ceil(share * len(ranked)) - 1], 0.0
         before = {name: _zero_points(dipping[name]) for name in prices}
         for name, price in prices.items():
-            _move(dipping[name], before[name].where(price > limit, before[name].clamp(max=0)))
+            silent = before[name].clamp(max=0)
+            dipping[name].set_zero_points(before[name].where(price > limit, silent))
             saved += float((savings[name] * (price <= limit)).sum())
         error = float(sum(map(result_error, tensors_in(qnn(example)), wanted)))
         if (loss := error - penalty * saved / neurons) > least or error > _LARGEST_ERROR:
             for name, zero_points in before.items():
-                _move(dipping[name], zero_points)
+                dipping[name].set_zero_points(zero_points)
             return
         least = loss
 
@@ -75,9 +76,3 @@ def _lost_and_saved(layer: Quantizer, value: Tensor) -> tuple[Tensor, Tensor]:
 
 def _zero_points(layer: Quantizer) -> Tensor:
     return torch.as_tensor(layer.grid[1], device=layer.log_step.device).clone()
-
-
-def _move(layer: Quantizer, zero_points: Tensor) -> None:
-    if layer.channels:
-        layer.zero_points.copy_(zero_points)
-    layer.zero_point = int(zero_points.median().clamp(0, layer.window))

@@ -7,9 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lapis_snn.functional import lapis_attention
 from lapis_snn.nn import QuantizedLinear, Quantizer
-from lapis_snn.ops.integer.cpu_products import multiplies_bytes
+from tests.kernels.test_integer import on_x86
 
-on_x86 = pytest.mark.skipif(not multiplies_bytes(1, 1), reason="needs AVX2")
 FEATURES = 131
 
 
