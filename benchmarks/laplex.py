@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.harness import peak_megabytes, print_table, race
 from lapis_snn import functional as F
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 from lapis_snn.nn import LaplexLinear
 
 HEADER = ("Case", "Peer", "Peer, ms", "Ours, ms", "Times as fast")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Batches,
     Inputs,
     call_with,
@@ -21,14 +21,14 @@ from lapis_snn._batches import (
     tensors_of,
     to_device,
 )
-from lapis_snn._copies import copy_of
-from lapis_snn._running import device_of
+from lapis_snn.common.copies import copy_of
 from lapis_snn.converters.comparison import Comparison
 from lapis_snn.converters.float_layers import float_layers
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.converters.verify import as_integer_value
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.uncert import find_handle

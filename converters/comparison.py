@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

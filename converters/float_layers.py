@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Inputs,
     call_with,
     count_samples,

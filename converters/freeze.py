@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lapis_snn._batches import cpu_by_default
-from lapis_snn._host_neurons import check_not_spiking
+from lapis_snn.common.batches import cpu_by_default
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.converters.frontend.trace import trace
 from lapis_snn.converters.lowering.builder import Builder
@@ -18,6 +17,7 @@ from lapis_snn.converters.passes.resize import resized
 from lapis_snn.converters.rules import RULES, own_layers
 from lapis_snn.graph import IntegerNetwork, Readout, SpikingNetwork
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.nn import InputQuantizer, LaplexLinear
 from lapis_snn.nn.network import Layer, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Inputs,
     call_with,
     count_samples,
@@ -16,7 +16,7 @@ from lapis_snn._batches import (
     take_samples,
     to_device,
 )
-from lapis_snn._copies import copy_of
+from lapis_snn.common.copies import copy_of
 from lapis_snn.converters.freeze import lower
 from lapis_snn.converters.frontend.brevitas import SYNAPSES, StandIns
 from lapis_snn.converters.frontend.prepare import unwrapped, uses_brevitas

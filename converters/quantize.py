@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Batches,
     Inputs,
     count_samples,
@@ -17,8 +17,6 @@ from lapis_snn._batches import (
     take_samples,
     to_device,
 )
-from lapis_snn._host_neurons import check_not_spiking
-from lapis_snn._running import device_of
 from lapis_snn.converters.compare import compare
 from lapis_snn.converters.float_layers import float_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import (
@@ -38,6 +36,8 @@ from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.functional.coding import MAX_WINDOW, check_window
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.neurons import check_not_spiking
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.synapses import check_weight_bits
 from lapis_snn.ops.backends import without_autocast

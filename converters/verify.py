@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Batches, count_samples, inputs_of, refuse_nan, to_device
+from lapis_snn.common.batches import Batches, count_samples, inputs_of, refuse_nan, to_device
 from lapis_snn.graph import IntegerNetwork, Node, SpikingNetwork
 from lapis_snn.graph.nodes.linear import by_step
 from lapis_snn.ops.spiking.reference import accumulate

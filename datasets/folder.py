@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.datasets.folder_layout import IMAGES, Parts, Sample, files_below, find_parts
 from lapis_snn.datasets.images import (
     COVERING,

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
-from lapis_snn._counts import check_count
-from lapis_snn._files import PathLike, as_path
-from lapis_snn._text import printable
+from lapis_snn.common.counts import check_count
+from lapis_snn.common.files import PathLike, as_path
+from lapis_snn.common.text import printable
 from lapis_snn.datasets.split import Shape
 
 # A JPEG is decoded at a fraction of its size, so it may be larger than Pillow allows.

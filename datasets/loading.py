@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lapis_snn._counts import check_count
-from lapis_snn._files import PathLike, as_path
+from lapis_snn.common.counts import check_count
+from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.cifar import load_cifar
 from lapis_snn.datasets.digits import load_digits
 from lapis_snn.datasets.events.frames_split import EVENT_SETS, Encoding, load_event_set

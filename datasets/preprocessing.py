@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lapis_snn._files import PathLike, as_path
+from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.images import Framing, check_image_shape, common_whites, read_pixels
 from lapis_snn.datasets.split import Shape, Split
 

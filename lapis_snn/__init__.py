@@ -1,7 +1,7 @@
 """First-spike attention, one-spike conversion, token pruning and Laplace-kernel layers."""
 
 from lapis_snn import converters, energy, faults, functional, models, nn, uncert
-from lapis_snn._version import VERSION as __version__
+from lapis_snn.common.version import VERSION as __version__
 from lapis_snn.storage import load, save
 from lapis_snn.uncert import apply_uncert
 

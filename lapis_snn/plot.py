@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lapis_snn._files import PathLike, check_writable, replacing
-from lapis_snn._text import printable
+from lapis_snn.common.files import PathLike, check_writable, replacing
+from lapis_snn.common.text import printable
 from lapis_snn.graph import Conv, SpikingNetwork
 from lapis_snn.graph.nodes.attention import Affinities
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from lapis_snn._host_neurons import fires_once, is_neuron
+from lapis_snn.hosts.neurons import fires_once, is_neuron
 
 logger = logging.getLogger("lapis_snn")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs, refuse_nan
+from lapis_snn.common.batches import Inputs, refuse_nan
 from lapis_snn.functional import decode_ttfs, encode_ttfs
 from lapis_snn.graph import Conv, Encode, Linear, Node, SpikingNetwork
 from lapis_snn.graph.nodes.linear import FLOAT64_IS_EXACT_BELOW, by_step

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lapis_snn._batches import Batches
-from lapis_snn._running import Predict, evaluating, filled_batches, spike_trains
-from lapis_snn._text import printable
+from lapis_snn.common.batches import Batches
+from lapis_snn.common.text import printable
 from lapis_snn.energy.table import aligned
 from lapis_snn.functional import first_spike_time
+from lapis_snn.hosts.running import Predict, evaluating, filled_batches, spike_trains
 
 _SILENT_BELOW = 0.001
 _EARLY_ABOVE = 0.9

@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Batches, Inputs
-from lapis_snn._host_neurons import (
+from lapis_snn.common.batches import Batches, Inputs
+from lapis_snn.hosts.neurons import (
     fires_once,
     is_neuron,
     is_synapses,
     spikes_of,
 )
-from lapis_snn._running import (
+from lapis_snn.hosts.running import (
     Call,
     Predict,
-    borrowed,
     filled_batches,
+    isolated_eval,
     recording,
     run_window,
     spike_trains,
@@ -60,7 +60,7 @@ def init_first_spike(
     inputs = next(filled_batches(batches))
     before = {weight: weight.clone() for weight in model.parameters()}
     try:
-        with borrowed(model):
+        with isolated_eval(model):
             _use_batch_statistics(model)
             layers, answering = _feeding_layers(model, inputs, predict)
             for name, layer in layers.items():
@@ -120,7 +120,7 @@ def _gain(name: str, neuron: nn.Module, currents: Tensor, firing: float) -> floa
     """The least factor on ``currents`` under which the share ``firing`` fires, by bisection."""
 
     def share(octaves: float) -> float:
-        with borrowed(neuron):
+        with isolated_eval(neuron):
             # Each host's way to take a whole window at once.
             vars(neuron).update(_step_mode="m", multi_step=True, _folded_steps=None)
             spikes = spikes_of(neuron(currents * 2**octaves)).count_nonzero()

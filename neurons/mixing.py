@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn import functional as F
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.graph.cost import Cost, Work, signed_bits
 from lapis_snn.neurons.dynamics import operations_are_counted

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lapis_snn._extras import require
-from lapis_snn._host_neurons import neurons_of
+from lapis_snn.common.extras import require
+from lapis_snn.hosts.neurons import neurons_of
 from lapis_snn.neurons.mixing import SpikeTimeAttention
 
 require("neurobench", "neurobench")

@@ -16,7 +16,7 @@ from spikingjelly.activation_based.model.spikformer import Spikformer, Spikforme
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lapis_snn._files import replacing
+from lapis_snn.common.files import replacing
 from lapis_snn.datasets import load_split
 
 STEPS = 4

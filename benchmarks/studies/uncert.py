@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Subset
 
 from benchmarks.harness import print_table
 from lapis_snn import load
-from lapis_snn._host_neurons import reset_neurons
 from lapis_snn.converters import freeze, to_snn
 from lapis_snn.datasets import load_split
+from lapis_snn.hosts.neurons import reset_neurons
 from lapis_snn.models.vit import LapisViT
 from lapis_snn.uncert import sweep
 

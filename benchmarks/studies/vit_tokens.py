@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarks.harness import describe_machine, print_table, race
 from lapis_snn import apply_uncert, energy, load, save
-from lapis_snn._copies import copy_of
+from lapis_snn.common.copies import copy_of
 from lapis_snn.converters import verify
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Inputs, count_samples, refuse_nan, to_device
-from lapis_snn._files import PathLike, check_writable, replacing
+from lapis_snn.common.batches import Inputs, count_samples, refuse_nan, to_device
+from lapis_snn.common.files import PathLike, check_writable, replacing
 from lapis_snn.graph import NODE_TYPES, SpikingNetwork
 from lapis_snn.graph.nodes.linear import by_step
 from lapis_snn.graph.runner import FrozenNetwork

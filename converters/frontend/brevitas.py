@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs, call_with, map_tensors
-from lapis_snn._extras import require
+from lapis_snn.common.batches import Inputs, call_with, map_tensors
+from lapis_snn.common.extras import require
 from lapis_snn.converters.frontend.record import Place
 from lapis_snn.converters.frontend.translate import Unconvertible, expect, holding
 from lapis_snn.converters.rules.exact import Rounding

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._copies import copy_of
+from lapis_snn.common.copies import copy_of
 
 Rules = Mapping[type[nn.Module], Callable[[Any], nn.Module]]
 

@@ -6,8 +6,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from lapis_snn._extras import require
-from lapis_snn._files import as_path
+from lapis_snn.common.extras import require
+from lapis_snn.common.files import as_path
 from lapis_snn.datasets.preprocessing import Preprocessing
 
 _PREFIXES = ("hf:", "timm:")

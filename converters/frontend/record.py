@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lapis_snn._batches import Inputs
+from lapis_snn.common.batches import Inputs
 from lapis_snn.nn import LapisAttention
 from lapis_snn.nn.signature import outline
 

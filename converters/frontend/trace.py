@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx, nn
 
-from lapis_snn._batches import MASK_KEYWORD, Inputs, count_samples
+from lapis_snn.common.batches import MASK_KEYWORD, Inputs, count_samples
 from lapis_snn.converters.frontend.layout import Layout, find_layout
 from lapis_snn.converters.frontend.record import DATA_DEPENDENT, Place, Recording, record
 from lapis_snn.converters.frontend.translate import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lapis_snn._batches import Inputs, count_samples, split_samples, take_samples
+from lapis_snn.common.batches import Inputs, count_samples, split_samples, take_samples
 from lapis_snn.converters.passes.choose_ranges import Coding, choose_grid
 from lapis_snn.converters.passes.fit_attention import Observed, convert_attention
 from lapis_snn.converters.passes.importance import measure_importance, of_places

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Inputs, map_tensors
+from lapis_snn.common.batches import Inputs, map_tensors
 from lapis_snn.nn.network import QuantizedNetwork
 
 # Among fewer values, chance alone makes some samples much larger than others.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import MASK_KEYWORD
+from lapis_snn.common.batches import MASK_KEYWORD
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.nn.network import QuantizedNetwork
 

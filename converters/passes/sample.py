@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Batches,
     Inputs,
     count_samples,

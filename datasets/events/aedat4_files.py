@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import Column, Events, joined, make_events
 
 FIRST_LINE_BYTES = 14

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import Column, Events, make_events
 from lapis_snn.datasets.events.fields import column_order, named_fields, stated_unit
 

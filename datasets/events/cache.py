@@ -10,7 +10,7 @@ from numpy.lib.recfunctions import repack_fields
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lapis_snn._files import PathLike, as_path, replacing
+from lapis_snn.common.files import PathLike, as_path, replacing
 from lapis_snn.datasets.events.fingerprint import fingerprint
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from tqdm.auto import tqdm
 
-from lapis_snn._files import replacing
+from lapis_snn.common.files import replacing
 
 FIGSHARE = "https://ndownloader.figshare.com/files"
 PATIENCE_SECONDS = 60

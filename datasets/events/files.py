@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lapis_snn._files import PathLike, as_path
+from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.events.aedat_files import read_aedat
 from lapis_snn.datasets.events.array_files import read_hdf5, read_npy, read_npz
 from lapis_snn.datasets.events.arrays import NANOSECONDS, Events

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lapis_snn._version import VERSION
+from lapis_snn.common.version import VERSION
 
 
 def fingerprint(dataset: object) -> str:

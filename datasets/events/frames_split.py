@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.datasets.events.arrays import Column, Events
 from lapis_snn.datasets.events.cifar10_dvs import CIFAR10_DVS
 from lapis_snn.datasets.events.dvs_gesture import DVS_GESTURE

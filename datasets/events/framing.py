@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.datasets.events.arrays import Column, Events, SensorSize, check_on_sensor, columns
 from lapis_snn.functional.coding import check_window
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import (
     Column,
     Events,

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from lapis_snn._extras import require
-from lapis_snn._files import PathLike, as_path
+from lapis_snn.common.extras import require
+from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.events.arrays import EVENT
 from lapis_snn.datasets.events.cifar10_dvs import CIFAR10_DVS, CIFAR10_DVS_TEBN
 from lapis_snn.datasets.events.download import download_and_unpack

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from lapis_snn import __version__
-from lapis_snn._files import claiming
-from lapis_snn._text import printable
 from lapis_snn.cli import convert, demo, evaluate, export, predict, train
 from lapis_snn.cli.options import add_common_arguments
+from lapis_snn.common.files import claiming
+from lapis_snn.common.text import printable
 
 COMMANDS = {
     "demo": demo,

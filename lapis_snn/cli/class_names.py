@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lapis_snn import load, save
-from lapis_snn._files import as_path
-from lapis_snn._text import printable
 from lapis_snn.cli.options import (
     Result,
     add_data_arguments,
@@ -22,6 +20,8 @@ from lapis_snn.cli.options import (
     on_device,
     positive,
 )
+from lapis_snn.common.files import as_path
+from lapis_snn.common.text import printable
 from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_snn, verify
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.converters.passes.sample import spread

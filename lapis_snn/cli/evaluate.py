@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from lapis_snn import energy, faults, load, plot
-from lapis_snn._files import as_path
 from lapis_snn.cli.options import (
     Result,
     add_data_arguments,
@@ -16,6 +15,7 @@ from lapis_snn.cli.options import (
     on_device,
     warn_of_another_scale,
 )
+from lapis_snn.common.files import as_path
 from lapis_snn.converters import freeze
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.nn.uncert.ranking import SCORES

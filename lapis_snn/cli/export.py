@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from lapis_snn import load
-from lapis_snn._batches import Batches, concatenated, count_samples, inputs_of, take_samples
-from lapis_snn._files import as_path
 from lapis_snn.cli.options import Result, add_data_arguments, check_output, held_out_split
+from lapis_snn.common.batches import Batches, concatenated, count_samples, inputs_of, take_samples
+from lapis_snn.common.files import as_path
 from lapis_snn.converters import export_lava, export_nir, export_vectors, freeze, loihi_fit, to_snn
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.training.evaluation import batches

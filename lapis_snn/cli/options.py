@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lapis_snn._files import as_path, check_writable
-from lapis_snn._running import device_of
 from lapis_snn.cli.class_names import find_labels
+from lapis_snn.common.files import as_path, check_writable
 from lapis_snn.datasets import NAMES, Split, load_split
 from lapis_snn.datasets.events.arrays import NANOSECONDS
 from lapis_snn.datasets.folder_layout import LAYOUTS
 from lapis_snn.datasets.listing import subfolders
 from lapis_snn.datasets.loading import EVENT_NAMES
 from lapis_snn.graph import Encode, IntegerNetwork, SpikingNetwork
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
 from lapis_snn.training import processes
 from lapis_snn.training.evaluation import Part, take

@@ -6,8 +6,6 @@ import functools
 import torch
 
 from lapis_snn import load, plot
-from lapis_snn._running import device_of
-from lapis_snn._text import printable
 from lapis_snn.cli.options import (
     Result,
     check_output,
@@ -15,9 +13,11 @@ from lapis_snn.cli.options import (
     on_device,
     warn_of_another_scale,
 )
+from lapis_snn.common.text import printable
 from lapis_snn.converters import freeze, to_snn
 from lapis_snn.datasets import read_image
 from lapis_snn.graph.runner import FrozenNetwork, SpikingNetwork
+from lapis_snn.hosts.running import device_of
 from lapis_snn.training.evaluation import progress_bar
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Batches, count_samples, inputs_of, refuse_nan, to_device
+from lapis_snn.common.batches import Batches, count_samples, inputs_of, refuse_nan, to_device
 from lapis_snn.graph import IntegerNetwork, Node
 from lapis_snn.graph.cost import Activity
 from lapis_snn.graph.runner import FrozenNetwork

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.energy.table import in_units, unit_for
 from lapis_snn.energy.tally import SCOPE, Findings, Tally
 

@@ -4,9 +4,7 @@ from collections import Counter
 
 from torch import nn
 
-from lapis_snn._batches import Batches, cpu_by_default
-from lapis_snn._host_neurons import neurons_of
-from lapis_snn._running import Predict
+from lapis_snn.common.batches import Batches, cpu_by_default
 from lapis_snn.energy.activity import assume, measure
 from lapis_snn.energy.host_networks import count_host
 from lapis_snn.energy.prices import Prices, find_prices
@@ -17,6 +15,8 @@ from lapis_snn.graph.cost import Cost
 from lapis_snn.graph.nodes.attention import Affinities, Mixing
 from lapis_snn.graph.nodes.linear import Affine
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.neurons import neurons_of
+from lapis_snn.hosts.running import Predict
 
 
 def estimate(

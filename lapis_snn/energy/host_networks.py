@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lapis_snn._batches import Batches, Inputs, tensors_of
-from lapis_snn._host_neurons import is_neuron, is_synapses
-from lapis_snn._running import (
+from lapis_snn.common.batches import Batches, Inputs, tensors_of
+from lapis_snn.energy.host_operators import BITS, operator_cost, synapses_cost, wiring_cost
+from lapis_snn.graph.cost import Cost, Work
+from lapis_snn.hosts.neurons import is_neuron, is_synapses
+from lapis_snn.hosts.running import (
     Predict,
     batch_sizes,
     evaluating,
@@ -22,8 +24,6 @@ from lapis_snn._running import (
     first_input,
     spike_trains,
 )
-from lapis_snn.energy.host_operators import BITS, operator_cost, synapses_cost, wiring_cost
-from lapis_snn.graph.cost import Cost, Work
 
 
 @dataclass

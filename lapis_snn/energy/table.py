@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.energy.tally import SCOPE, Findings, Tally
 
 _UNITS = ("pJ", "nJ", "uJ", "mJ", "J")

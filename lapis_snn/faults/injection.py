@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import neurons_of, spikes_of
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.faults.draws import Faults, check_faults
 from lapis_snn.faults.trains import Trains
 from lapis_snn.graph import IntegerNetwork, Node
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.neurons import neurons_of, spikes_of
 from lapis_snn.nn import Quantizer
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lapis_snn._batches import Batches
-from lapis_snn._running import Predict, evaluating, run_window
-from lapis_snn._scoring import hits_of, labelled, logits_of, standard_error
+from lapis_snn.common.batches import Batches
 from lapis_snn.faults.injection import Injection
 from lapis_snn.faults.sweep_table import Row, Sweep
+from lapis_snn.hosts.running import Predict, evaluating, run_window
+from lapis_snn.measure.scoring import hits_of, labelled, logits_of, standard_error
 
 
 def sweep(

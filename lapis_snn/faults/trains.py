@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import takes_windows
-from lapis_snn._running import borrowed
 from lapis_snn.faults.draws import LOST, Faults
+from lapis_snn.hosts.neurons import takes_windows
+from lapis_snn.hosts.running import isolated_eval
 
 
 class Trains:
@@ -28,7 +28,7 @@ class Trains:
                 return self._one_step(spikes)
             return self._window(spikes.movedim(-1, 0)).movedim(0, -1).contiguous()
         if self._takes_windows is None:
-            with borrowed(self._neuron):
+            with isolated_eval(self._neuron):
                 self._takes_windows = takes_windows(self._neuron, spikes.detach())
         return self._window(spikes) if self._takes_windows else self._one_step(spikes)
 

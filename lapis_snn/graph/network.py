@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs, split_samples
+from lapis_snn.common.batches import Inputs, split_samples
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.text import Tokens
 from lapis_snn.nn.quantizers import check_batch

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Inputs, nan_samples, refuse_nan
+from lapis_snn.common.batches import Inputs, nan_samples, refuse_nan
 from lapis_snn.functional import encode_ttfs
 from lapis_snn.graph.network import NodeList
 from lapis_snn.graph.node import Node

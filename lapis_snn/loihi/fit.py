@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.loihi.limits import CORES_ON_A_CHIP, INPUT_BITS, SOURCES, STATE_BITS
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 
 
 def require_lava(module: str) -> ModuleType:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.loihi.convolution import Convolution, Geometry
 from lapis_snn.loihi.cuba import CubaLayer, check_size, naming
 

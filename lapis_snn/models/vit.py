@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.nn import (
     InputQuantizer,
     LapisAttention,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 from lapis_snn.functional import laplex
 from lapis_snn.ops.laplex import reference
 from lapis_snn.ops.laplex.checks import checked_temperature

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs
+from lapis_snn.common.batches import Inputs
 from lapis_snn.nn.signature import Signature
 from lapis_snn.nn.text import Tokens
 

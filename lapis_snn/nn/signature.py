@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lapis_snn._batches import Inputs
+from lapis_snn.common.batches import Inputs
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 
-from lapis_snn._version import VERSION
+from lapis_snn.common.version import VERSION
 from lapis_snn.ops.threads import parallel_for
 
 __all__ = ["allocating_step", "kernel", "parallel_for", "step"]

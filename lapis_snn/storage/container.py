@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lapis_snn._files import PathLike, replacing
-from lapis_snn._version import VERSION
+from lapis_snn.common.files import PathLike, replacing
+from lapis_snn.common.version import VERSION
 from lapis_snn.storage import format_1
 from lapis_snn.storage.limits import LONGEST_HEADER, Refused, parse
 

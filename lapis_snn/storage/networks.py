@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._files import PathLike, as_path
-from lapis_snn._host_neurons import check_not_spiking
+from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
+from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.models.vit import Architecture, LapisViT
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import Signature

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lapis_snn._batches import Batches, to_device
-from lapis_snn._copies import copy_of
-from lapis_snn._counts import check_count
-from lapis_snn._running import device_of
+from lapis_snn.common.batches import Batches, to_device
+from lapis_snn.common.copies import copy_of
+from lapis_snn.common.counts import check_count
 from lapis_snn.converters.passes.sample import checked_batches
 from lapis_snn.functional.coding import check_window
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer, LapisAttention, Quantizer
 from lapis_snn.nn.converted_attention import ConvertedAttention, DistanceAttention
 from lapis_snn.nn.network import QuantizedNetwork

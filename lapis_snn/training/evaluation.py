@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from lapis_snn._running import device_of
 from lapis_snn.datasets import Split
 from lapis_snn.graph import SpikingNetwork
+from lapis_snn.hosts.running import device_of
 from lapis_snn.training import processes
 
 

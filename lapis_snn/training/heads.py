@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._running import device_of
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import QuantizedLinear, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
 from lapis_snn.nn.synapses import RoundedSynapses

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lapis_snn._copies import copy_of
-from lapis_snn._files import PathLike, check_writable, claiming
-from lapis_snn._running import device_of
+from lapis_snn.common.copies import copy_of
+from lapis_snn.common.files import PathLike, check_writable, claiming
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.datasets import Split
 from lapis_snn.faults import inject
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
 from lapis_snn.training import processes
 from lapis_snn.training.augmentation import augment, mirror, mix

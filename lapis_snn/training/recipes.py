@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lapis_snn._counts import check_count
+from lapis_snn.common.counts import check_count
 
 # Adam's first step is ten times the rate, and must still be finite in float32.
 _INFINITE = 1e37

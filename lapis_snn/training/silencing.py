@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Inputs
+from lapis_snn.common.batches import Inputs
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.pointwise import Pointwise

@@ -7,10 +7,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lapis_snn._running import device_of
 from lapis_snn.converters import quantize
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container, load
 from lapis_snn.storage.networks import save_with_notes

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs, call_with, map_tensors, take_samples
-from lapis_snn._running import device_of
+from lapis_snn.common.batches import Inputs, call_with, map_tensors, take_samples
 from lapis_snn.converters.float_layers import float_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import private_copy, unwrapped
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from lapis_snn._copies import Model, copy_of
+from lapis_snn.common.copies import Model, copy_of
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.nn.uncert.heads import TokenHead
 from lapis_snn.uncert.apply import put_on

@@ -8,7 +8,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from lapis_snn import energy
-from lapis_snn._batches import take_samples
+from lapis_snn.common.batches import take_samples
 from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 
 _SAMPLES_COUNTED = 64

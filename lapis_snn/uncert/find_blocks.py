@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from lapis_snn._trials import successful_trials
+from lapis_snn.hosts.trials import successful_trials
 from lapis_snn.models.vit import LapisViT
 from lapis_snn.nn.uncert.heads import Head, head_width
 

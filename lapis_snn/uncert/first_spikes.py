@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from lapis_snn._running import borrowed
 from lapis_snn.functional.uncert import uncertainty
+from lapis_snn.hosts.running import isolated_eval
 from lapis_snn.nn.laplex import LaplexLinear
 from lapis_snn.nn.quantizers import Quantizer
 from lapis_snn.nn.synapses import QuantizedLinear
@@ -62,7 +62,7 @@ class FirstSpikes(Tokens):
 def attention_received(layer: Any, queries: Tensor, keys: Tensor, sizes: Tensor | None) -> Tensor:
     """The weight ``[B, M]`` that a QNN's attention gives each key, over all heads and queries."""
     # Without its hooks, and without moving the statistics of a batch norm.
-    with borrowed(layer):
+    with isolated_eval(layer):
         weights = layer.weights(queries, keys)
     weights = weights if sizes is None else weights * sizes[:, None, None]
     return (weights / weights.sum(3, keepdim=True)).sum((1, 2))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Batches
-from lapis_snn._running import Predict, evaluating, filled_batches, run_window
-from lapis_snn._scoring import logits_of
+from lapis_snn.common.batches import Batches
+from lapis_snn.hosts.running import Predict, evaluating, filled_batches, run_window
+from lapis_snn.measure.scoring import logits_of
 from lapis_snn.nn.uncert.heads import TokenHead
 from lapis_snn.uncert.apply import apply_uncert
 from lapis_snn.uncert.find_blocks import Blocks

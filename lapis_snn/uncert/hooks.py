@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lapis_snn._host_neurons import is_synapses, spikes_of
-from lapis_snn._running import beside, evaluating
+from lapis_snn.hosts.neurons import is_synapses, spikes_of
+from lapis_snn.hosts.running import evaluating, to_model_device
 from lapis_snn.nn.layouts import from_tokens, to_tokens
 from lapis_snn.nn.uncert import selection
 from lapis_snn.nn.uncert.difference import Sites
@@ -226,6 +226,6 @@ class HookHandle(Handle):
         for pruner in self._pruners:
             pruner.visit.places = None
         with evaluating(self._model):
-            self._model(beside(self._model, inputs))
+            self._model(to_model_device(self._model, inputs))
         visits = {pruner.name: pruner.visit for pruner in self._pruners}
         return {name: (x.places, x.grid) for name, x in visits.items() if x.places is not None}

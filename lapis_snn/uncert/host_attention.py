@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import neurons_of, spikes_of
-from lapis_snn._running import borrowed
+from lapis_snn.hosts.neurons import neurons_of, spikes_of
+from lapis_snn.hosts.running import isolated_eval
 from lapis_snn.nn.uncert.spike_trains import SpikeTrains
 
 _ROLE = re.compile(r"(?:^|[._])(qkv|q|k|query|key)(?:[._]|$)")
@@ -48,7 +48,7 @@ class BlockTokens(SpikeTrains):
                 raise _Found
 
         lapis = [layer for layer in self.block.modules() if hasattr(layer, "_received")]
-        with borrowed(self.block), ExitStack() as hooks, suppress(_Found):
+        with isolated_eval(self.block), ExitStack() as hooks, suppress(_Found):
             for layer in lapis:
                 hooks.enter_context(layer.register_forward_pre_hook(of_lapis))
             for name, neurons in {} if lapis else neurons_of(self.block).items():

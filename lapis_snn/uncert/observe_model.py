@@ -8,9 +8,9 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import input_width, is_neuron, is_synapses, neurons_of, takes_windows
-from lapis_snn._running import Call, beside, borrowed, recording
-from lapis_snn._trials import noise, successful_trials
+from lapis_snn.hosts.neurons import input_width, is_neuron, is_synapses, neurons_of, takes_windows
+from lapis_snn.hosts.running import Call, isolated_eval, recording, to_model_device
+from lapis_snn.hosts.trials import noise, successful_trials
 from lapis_snn.nn.layouts import LAYOUTS
 from lapis_snn.nn.uncert.heads import Head, read_head
 from lapis_snn.uncert.find_blocks import Family
@@ -80,9 +80,13 @@ def observe(model: nn.Module, example: Tensor | None) -> Observed | None:
 
 
 def _run(model: nn.Module, example: Tensor | None) -> list[Call] | None:
-    for inputs in _guesses(model) if example is None else [beside(model, example)]:
+    for inputs in _guesses(model) if example is None else [to_model_device(model, example)]:
         try:
-            with borrowed(model), torch.no_grad(), recording(dict(model.named_modules())) as calls:
+            with (
+                isolated_eval(model),
+                torch.no_grad(),
+                recording(dict(model.named_modules())) as calls,
+            ):
                 model(inputs.clone())
             return calls
         except Exception:  # A user's code may object to a shape in any way.
@@ -126,7 +130,7 @@ def _block_layout(call: Call, calls: list[Call]) -> str | None:
 
 def _goes_through_first_axis(firing: list[Call], steps: int) -> bool:
     first = firing[0]
-    with borrowed(first.module):
+    with isolated_eval(first.module):
         if takes_windows(first.module, first.input):
             return len(first.input) == steps
     return sum(call.module is first.module for call in firing) == steps

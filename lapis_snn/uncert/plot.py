@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.uncert.handle import Handle
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Batches, count_samples, take_samples
-from lapis_snn._running import Predict, beside, evaluating, filled_batches, run_window
-from lapis_snn._scoring import logits_of
+from lapis_snn.common.batches import Batches, count_samples, take_samples
+from lapis_snn.hosts.running import Predict, evaluating, filled_batches, run_window, to_model_device
+from lapis_snn.measure.scoring import logits_of
 from lapis_snn.nn.uncert.ranking import Score
 from lapis_snn.uncert.apply import UnseenTokensWarning, apply_uncert
 from lapis_snn.uncert.count_operations import count_operations, unit_of
@@ -241,4 +241,6 @@ class _Trials:
         if isinstance(self.model, Listed):
             inputs = take_samples(inputs, slice(1))
             return count_operations(self.model, self._run, inputs, count_samples(inputs))
-        return count_operations(self.model, self._run, beside(self.model, inputs), self.samples)
+        return count_operations(
+            self.model, self._run, to_model_device(self.model, inputs), self.samples
+        )

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Batches
-from lapis_snn._counts import check_count
-from lapis_snn._running import Predict, beside, evaluating, run_window
-from lapis_snn._scoring import hits_of, labelled, logits_of, standard_error
+from lapis_snn.common.batches import Batches
+from lapis_snn.common.counts import check_count
+from lapis_snn.hosts.running import Predict, evaluating, run_window, to_model_device
+from lapis_snn.measure.scoring import hits_of, labelled, logits_of, standard_error
 from lapis_snn.nn.uncert.ranking import Ranking, Score
 from lapis_snn.nn.uncert.selection import check_keep
 from lapis_snn.uncert.apply import apply_uncert
@@ -88,7 +88,7 @@ def sweep(
         unpruned = _Trial("unpruned", [handle._settings])
         trials = [unpruned, *_trials(handle._settings, keeps, scores, seeds)]
         for inputs, labels in labelled(batches):
-            inputs = beside(model, inputs)
+            inputs = to_model_device(model, inputs)
             for trial in trials:
                 if not trial.hits:
                     handle._change(trial.runs[0])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lapis_snn._text import printable
+from lapis_snn.common.text import printable
 from lapis_snn.energy.table import aligned
 
 if TYPE_CHECKING:

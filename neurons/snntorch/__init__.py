@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 
 require("snntorch", "snntorch")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs
+from lapis_snn.common.batches import Inputs
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.neurons.converted import THRESHOLD, HostNetwork
 from lapis_snn.neurons.snntorch.neuron import TTFSLeaky

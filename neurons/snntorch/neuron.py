@@ -8,7 +8,7 @@ import torch
 from snntorch import Leaky
 from torch import Tensor
 
-from lapis_snn._host_neurons import spikes_of
+from lapis_snn.hosts.neurons import spikes_of
 from lapis_snn.neurons import dynamics
 from lapis_snn.neurons.snntorch.resetting import Resettable, enlist
 from lapis_snn.neurons.snntorch.surrogates import opened

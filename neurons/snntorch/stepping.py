@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import spikes_of
+from lapis_snn.hosts.neurons import spikes_of
 from lapis_snn.neurons.snntorch.resetting import reset
 
 

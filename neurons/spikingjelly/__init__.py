@@ -1,6 +1,6 @@
 """First-spike neurons and layers for spikingjelly 2.0 and 0.0.0.0.14."""
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 
 try:
     require("spikingjelly.activation_based.neuron", "spikingjelly")

@@ -8,7 +8,7 @@ import torch
 from spikingjelly.activation_based import base, functional, layer
 from torch import Tensor, nn
 
-from lapis_snn._batches import Inputs, map_tensors
+from lapis_snn.common.batches import Inputs, map_tensors
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.neurons.converted import THRESHOLD, HostNetwork
 from lapis_snn.neurons.spikingjelly.neuron import TTFSLIFNode

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import declares_windows
+from lapis_snn.hosts.neurons import declares_windows
 
 
 def through(module: nn.Module, steps: Tensor) -> Tensor:

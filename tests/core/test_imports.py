@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from lapis_snn._extras import require
+from lapis_snn.common.extras import require
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from lapis_snn import _files, load, save
-from lapis_snn._files import claiming, replacing
+from lapis_snn import load, save
+from lapis_snn.common import files
+from lapis_snn.common.files import claiming, replacing
 from tests.core.networks import small_vit
 
 
@@ -34,7 +35,7 @@ def test_the_next_write_removes_a_killed_writers_part_but_not_a_living_ones(tmp_
     # By its path, which spares the child the import of torch.
     script = f"""if True:
         import runpy, sys
-        files = runpy.run_path({_files.__file__!r})
+        files = runpy.run_path({files.__file__!r})
         with files["claiming"]("model"), files["replacing"]("model") as part:
             part.write_text("half")
             print(part, flush=True)

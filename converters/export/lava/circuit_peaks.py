@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Inputs, refuse_nan, to_device
+from lapis_snn.common.batches import Inputs, refuse_nan, to_device
 from lapis_snn.converters.export.lava.builder import Builder
 from lapis_snn.converters.export.lava.circuit import Outlet, Stage
 from lapis_snn.graph import Attend, IntegerNetwork

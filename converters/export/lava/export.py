@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from lapis_snn._batches import (
+from lapis_snn.common.batches import (
     Batches,
     concatenated,
     count_samples,
@@ -18,8 +18,8 @@ from lapis_snn._batches import (
     tensors_of,
     to_device,
 )
-from lapis_snn._extras import require
-from lapis_snn._files import PathLike, as_path, check_writable, replacing
+from lapis_snn.common.extras import require
+from lapis_snn.common.files import PathLike, as_path, check_writable, replacing
 from lapis_snn.converters.export.lava.slayer_chain import read_chain, run_chain
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi import netx

@@ -10,7 +10,7 @@ from lava.proc.sparse.process import Sparse
 from scipy.sparse import csr_matrix
 from torch import Tensor
 
-from lapis_snn._batches import count_samples, refuse_nan, split_samples
+from lapis_snn.common.batches import count_samples, refuse_nan, split_samples
 from lapis_snn.converters.export.lava.circuit import Circuit
 from lapis_snn.converters.export.lava.processes.attention import Affinities, AttendingNeurons
 from lapis_snn.converters.export.lava.processes.neurons import CodeNeurons, FirstSpike, Relay

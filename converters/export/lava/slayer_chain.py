@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import check_not_spiking
+from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.loihi.cuba import (
     CubaLayer,
     is_block,

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from lapis_snn._copies import copy_of
-from lapis_snn._extras import require
-from lapis_snn._files import PathLike, check_writable, replacing
-from lapis_snn._host_neurons import fires_once, is_neuron
+from lapis_snn.common.copies import copy_of
+from lapis_snn.common.extras import require
+from lapis_snn.common.files import PathLike, check_writable, replacing
 from lapis_snn.converters.export.lava.slayer_chain import read_chain
 from lapis_snn.converters.export.nir.layers import DT, LAYERS, array, cuba
 from lapis_snn.graph import Fire
+from lapis_snn.hosts.neurons import fires_once, is_neuron
 from lapis_snn.loihi.cuba import CubaLayer, is_block
 from lapis_snn.loihi.limits import FULL_DECAY
 from lapis_snn.nn import InputQuantizer, LaplexLinear, Quantizer

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import declares_windows, has_state, takes_windows
-from lapis_snn._running import borrowed, recording
+from lapis_snn.hosts.neurons import declares_windows, has_state, takes_windows
+from lapis_snn.hosts.running import isolated_eval, recording
 
 Head = Callable[[Tensor], Any]
 
@@ -63,7 +63,7 @@ def read_head(head: Head, tokens: Tensor) -> Tensor:
             isinstance(head, nn.Linear) and not head._forward_hooks
         ):
             return _checked(head(tokens), tokens)
-        with borrowed(head):
+        with isolated_eval(head):
             return _run(head, tokens.flatten(1, 2)).unflatten(1, tokens.shape[1:3])
     except RuntimeError as error:
         if "shape" not in str(error) and "size" not in str(error):
@@ -110,7 +110,7 @@ def _takes_windows(head: nn.Module, sample: Tensor) -> bool:
         return has_state(head) and takes_windows(head, sample)
     # Only a trial tells whether the head's own code loops over the steps.
     stateful = {str(at): module for at, module in enumerate(stepping) if has_state(module)}
-    with borrowed(head), recording(stateful) as calls:
+    with isolated_eval(head), recording(stateful) as calls:
         try:
             _checked(head(sample), sample)
         except (RuntimeError, TypeError, ValueError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import has_state
+from lapis_snn.hosts.neurons import has_state
 from lapis_snn.nn.uncert.heads import Head, read_head
 from lapis_snn.nn.uncert.ranking import Tokens
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._running import beside, device_of, evaluating
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.running import device_of, evaluating, to_model_device
 from lapis_snn.nn.uncert.heads import wrong_width
 from lapis_snn.uncert import find_blocks
 from lapis_snn.uncert.find_blocks import Blocks
@@ -67,7 +67,7 @@ class DetourHandle(Handle):
         del self._network.detour
 
     def _trace(self, inputs: Tensor) -> dict[str, tuple[Tensor, tuple[int, int]]]:
-        network, inputs = self._network, beside(self._network, inputs)
+        network, inputs = self._network, to_model_device(self._network, inputs)
         found: dict[str | None, list[Tensor]] = {name: [] for name in self._places.values()}
         with evaluating(network):
             for piece in network.pieces(inputs) if isinstance(network, FrozenNetwork) else [inputs]:

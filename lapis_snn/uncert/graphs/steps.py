@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn import graph
-from lapis_snn._running import evaluating
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.attention import Affinities, Mixing
 from lapis_snn.graph.nodes.linear import Affine
 from lapis_snn.graph.nodes.masked import Masked
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.running import evaluating
 from lapis_snn.nn import LapisAttention, LaplexLinear, Quantizer, wiring
 from lapis_snn.nn.converted_attention import ConvertedAttention
 from lapis_snn.nn.network import Layer, QuantizedNetwork

@@ -9,7 +9,7 @@ import torch
 from spikingjelly.activation_based import layer
 from torch import nn
 
-from lapis_snn._host_neurons import is_neuron, neurons_of
+from lapis_snn.hosts.neurons import is_neuron, neurons_of
 from lapis_snn.neurons.mixing import SpikeTimeAttention
 from lapis_snn.neurons.spikingjelly.swap.matching import (
     Match,

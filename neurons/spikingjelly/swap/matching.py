@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import neurons_of, takes_windows
-from lapis_snn._running import Call, borrowed, recording
-from lapis_snn._trials import SAMPLES, STEPS, Trial, noise, trials
+from lapis_snn.hosts.neurons import neurons_of, takes_windows
+from lapis_snn.hosts.running import Call, isolated_eval, recording
+from lapis_snn.hosts.trials import SAMPLES, STEPS, Trial, noise, trials
 from lapis_snn.neurons.spikingjelly.swap.products import Products, UnmatchedError
 
 _CLASS_NAME = re.compile(r"Attention|Attn|SSA|SDSA")
@@ -108,7 +108,7 @@ class _Run:
         self.neuron: str | None = None
         self._names = {module: name for name, module in neurons_of(layer).items()}
         self._is_bypassed = False
-        with borrowed(layer), torch.no_grad():
+        with isolated_eval(layer), torch.no_grad():
             with recording(neurons_of(layer)) as calls:
                 for neuron in self._names:
                     neuron.register_forward_pre_hook(self._excite)

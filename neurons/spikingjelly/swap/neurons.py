@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import declares_windows, is_neuron, neurons_of
-from lapis_snn._running import first_input
-from lapis_snn._trials import SAMPLES, STEPS, successful_trials
+from lapis_snn.hosts.neurons import declares_windows, is_neuron, neurons_of
+from lapis_snn.hosts.running import first_input
+from lapis_snn.hosts.trials import SAMPLES, STEPS, successful_trials
 from lapis_snn.neurons.choosing import Model, Names, choose_neurons
 from lapis_snn.neurons.spikingjelly.neuron import TTFSLIFNode
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from lapis_snn._host_neurons import is_neuron
+from lapis_snn.hosts.neurons import is_neuron
 
 _MULTIPLYING = {"mul", "rmul", "imul", "multiply"}
 _SCALING = _MULTIPLYING | {"div", "truediv", "itruediv", "true_divide"}

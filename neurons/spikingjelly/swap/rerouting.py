@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._running import first_input
+from lapis_snn.hosts.running import first_input
 from lapis_snn.neurons.spikingjelly.swap.matching import Match
 from lapis_snn.neurons.spikingjelly.swap.products import Products, UnmatchedError
 

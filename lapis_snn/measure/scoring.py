@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lapis_snn._batches import Batches
+from lapis_snn.common.batches import Batches
 
 
 def hits_of(logits: Tensor, labels: Tensor) -> Tensor:

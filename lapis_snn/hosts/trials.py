@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._host_neurons import input_width
-from lapis_snn._running import Call, borrowed, recording
+from lapis_snn.hosts.neurons import input_width
+from lapis_snn.hosts.running import Call, isolated_eval, recording
 
 STEPS, SAMPLES = 3, 2
 
@@ -37,7 +37,11 @@ def successful_trials(block: nn.Module) -> Iterator[tuple[Trial, list[Call]]]:
     """Those whose shape ``block`` keeps, each with the calls that it made."""
     for trial in trials(block):
         try:
-            with borrowed(block), torch.no_grad(), recording(dict(block.named_modules())) as calls:
+            with (
+                isolated_eval(block),
+                torch.no_grad(),
+                recording(dict(block.named_modules())) as calls,
+            ):
                 block(*trial.arguments)
         except Exception:  # A user's code may object to a layout in any way.
             continue

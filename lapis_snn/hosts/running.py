@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lapis_snn._batches import Batches, Inputs, call_with, inputs_of, map_tensors, tensors_of
-from lapis_snn._host_neurons import neurons_of, reset_neurons, spikes_of, takes_windows
+from lapis_snn.common.batches import Batches, Inputs, call_with, inputs_of, map_tensors, tensors_of
+from lapis_snn.hosts.neurons import neurons_of, reset_neurons, spikes_of, takes_windows
 
 #: ``predict(model, inputs)`` runs a whole window, where ``model(inputs)`` does not.
 Predict = Callable[[Any, Tensor], Any]
@@ -42,7 +42,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def isolated_eval(model: nn.Module) -> Iterator[None]:
     """Let each module work on a copy of its attributes, and then give it back its own.
 
     Meanwhile the model is in evaluation mode, starts from rest, and has no monitors.
@@ -110,7 +110,7 @@ def batch_sizes(inputs: Inputs) -> torch.Size:
 def run_window(model: nn.Module, inputs: Inputs, predict: Predict | None) -> Any:
     """Run one batch from rest."""
     reset_neurons(model)
-    moved = map_tensors(lambda x: beside(model, x), inputs)
+    moved = map_tensors(lambda x: to_model_device(model, x), inputs)
     return predict(model, moved) if predict else call_with(model, moved)
 
 
@@ -140,7 +140,7 @@ def spike_trains(
         groups.setdefault((call.name, call.output.shape), []).append(call)
     trains: dict[str, list[Trains]] = {}
     for (name, _), own in groups.items():
-        with borrowed(own[0].module):
+        with isolated_eval(own[0].module):
             whole = takes_windows(own[0].module, own[0].input)
         if whole:
             windows = [Trains(call.input, call.output) for call in own]
@@ -170,7 +170,7 @@ def device_of(model: nn.Module) -> torch.device:
     return next((x.device for x in tensors), torch.device("cpu"))
 
 
-def beside(model: nn.Module, inputs: Tensor) -> Tensor:
+def to_model_device(model: nn.Module, inputs: Tensor) -> Tensor:
     """``inputs`` on the model's device."""
     weight = next(iter([*model.parameters(), *model.buffers()]), inputs)
     return inputs.to(weight.device)

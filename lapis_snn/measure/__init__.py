@@ -1,0 +1,1 @@
+"""Measuring any network on labelled data."""
