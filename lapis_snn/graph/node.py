@@ -1,10 +1,11 @@
 """What every node of a frozen network has in common, and the list of their types."""
 
+import copy
 import inspect
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from lapis_snn.graph.cost import Activity, Cost
 
 Kind = Literal["spikes", "counts", "membrane", "integers", "real"]
+SomeNode = TypeVar("SomeNode", bound="Node")
 
 # Saved files name these classes and their fields, so neither may be renamed.
 NODE_TYPES: list[type["Node"]] = []
@@ -43,9 +45,11 @@ class Node(nn.Module):
         grid: For neurons, ``[scale, zero_point]`` as nested lists: a code z stands for
             ``(z - zero_point) * scale`` in the QNN. Only `compare` reads it.
         fires: Whether it is a layer of neurons, and does not just pass others' spikes on.
+        role: Its part in a transformer, if any; see `lapis_snn.nn.tokenwise`.
     """
 
     fires = False
+    role = ""
 
     def __init_subclass__(cls, saved: bool = True) -> None:
         if saved:
@@ -103,9 +107,19 @@ class Node(nn.Module):
         """
         return max((stages[name] for name in self.inputs), default=-1) + self.fires
 
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        """Whether it takes any number of tokens, and treats each alike wherever it lies."""
+        return False
+
     def shape_for(self, tokens: int) -> tuple[int, ...]:
         """The shape, if its block is given only this many tokens."""
         return (tokens, *self.shape[1:])
+
+    def changed(self: SomeNode, **attributes: Any) -> SomeNode:
+        """A copy with other attributes, which shares this node's tensors."""
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, but for the tensors."""

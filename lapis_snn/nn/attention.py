@@ -9,9 +9,10 @@ from lapis_snn.functional import lapis_attention
 from lapis_snn.nn.converted_attention import counting, join_heads, one_hot, split_heads
 from lapis_snn.nn.quantizers import Quantizer
 from lapis_snn.nn.tokens import Projection
+from lapis_snn.nn.tokenwise import Tokenwise
 
 
-class LapisAttention(nn.Module):
+class LapisAttention(Tokenwise, nn.Module):
     """Attention from the distance between the codes, and so the spike times, of q and k.
 
     The input, q, k, v and the mixed values are all codes, so ``freeze`` and ``to_snn`` can turn
@@ -30,6 +31,8 @@ class LapisAttention(nn.Module):
     >>> attention(torch.randn(4, 10, 64)).shape
     torch.Size([4, 10, 64])
     """
+
+    role = "attention"
 
     def __init__(
         self,

@@ -28,6 +28,7 @@ class ConvertedAttention(nn.Module):
         value_mean: Taken off v and added again, so that the gain of ``"pow2"`` leaves it alone.
     """
 
+    role = "attention"
     value_mean: Tensor
 
     def __init__(
@@ -63,6 +64,9 @@ class ConvertedAttention(nn.Module):
     @property
     def padding(self) -> int | None:
         return self.masking.padding
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return len(shape) == 2 and self.bias_shape is None
 
     def forward(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lapis_snn.common.counts import check_count
 from lapis_snn.functional import laplex
+from lapis_snn.nn.tokenwise import Tokenwise
 from lapis_snn.ops.laplex import reference
 from lapis_snn.ops.laplex.checks import checked_temperature
 
@@ -17,7 +18,7 @@ HARD = 1e-3
 SMALL = 2**16
 
 
-class LaplexLinear(nn.Module):
+class LaplexLinear(Tokenwise, nn.Module):
     """A replacement for ``nn.Linear`` with ``2 * (in + out) + 1`` parameters a kernel.
 
     ``W = sum_h diag(out_scales[h]) @ K_h @ diag(in_scales[h])``, where ``K_h`` is the kernel of
@@ -39,6 +40,7 @@ class LaplexLinear(nn.Module):
     10704
     """
 
+    role = "linear"
     # The parameters' values, and the matrix that they gave.
     _kept: tuple[Tensor, Tensor] | None = None
 

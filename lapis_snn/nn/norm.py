@@ -25,5 +25,8 @@ class Norm(nn.Module):
         mean_square = x.square().mean(tuple(range(-len(self.shape), 0)), keepdim=True)
         return torch.addcmul(self.bias, x * (mean_square + self.eps).rsqrt(), self.weight)
 
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return len(self.shape) < len(shape)
+
     def extra_repr(self) -> str:
         return f"shape={self.shape}, eps={self.eps}, centred={self.centred}"

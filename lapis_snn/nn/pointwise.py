@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lapis_snn.nn.tokenwise import ByValue
+
 # Each rises, or falls and then rises, which is what a ladder of thresholds can follow.
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "abs": torch.abs,
@@ -31,7 +33,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Pointwise(nn.Module):
+class Pointwise(ByValue, nn.Module):
     """One of `FUNCTIONS`, with its further arguments. A `Quantizer` must follow it."""
 
     def __init__(self, function: str, arguments: Sequence[float] = ()) -> None:

@@ -3,9 +3,10 @@
 from torch import Tensor, nn
 
 from lapis_snn.nn.synapses import QuantizedLinear
+from lapis_snn.nn.tokenwise import Tokenwise
 
 
-class TokenNorm(nn.BatchNorm1d):
+class TokenNorm(Tokenwise, nn.BatchNorm1d):
     """Batch norm of the last axis, over all the others."""
 
     def forward(self, x: Tensor) -> Tensor:

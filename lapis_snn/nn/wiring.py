@@ -8,18 +8,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.nn.tokenwise import AlongAxis, ByValue, Tokenwise
 
-class Add(nn.Module):
+
+class Add(ByValue, nn.Module):
+    role = "sum"
+
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         return first + second
 
 
-class Multiply(nn.Module):
+class Multiply(ByValue, nn.Module):
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         return first * second
 
 
-class Offset(nn.Module):
+class Offset(ByValue, nn.Module):
     """Add a learned tensor, such as a position embedding."""
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -31,7 +35,7 @@ class Offset(nn.Module):
         return x + self.offset
 
 
-class Scale(nn.Module):
+class Scale(ByValue, nn.Module):
     """Multiply by a learned tensor."""
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -43,7 +47,9 @@ class Scale(nn.Module):
         return x * self.factor
 
 
-class Concat(nn.Module):
+class Concat(AlongAxis, nn.Module):
+    role = "concat"
+
     def __init__(self, axis: int) -> None:
         super().__init__()
         self.axis = axis
@@ -52,7 +58,9 @@ class Concat(nn.Module):
         return torch.cat(parts, self.axis)
 
 
-class Reshape(nn.Module):
+class Reshape(Tokenwise, nn.Module):
+    role = "reshape"
+
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.shape = tuple(shape)
@@ -69,11 +77,15 @@ class Permute(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(self.axes)
 
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return self.axes[1] == 1
+
 
 class Mean(nn.Module):
     def __init__(self, axes: Sequence[int], keepdim: bool = False) -> None:
         super().__init__()
         self.axes, self.keepdim = tuple(axes), keepdim
+        self.role = "mean" if type(self) is Mean and self.axes in ((1,), (-2,)) else ""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.mean(self.axes, self.keepdim)
@@ -84,9 +96,10 @@ class Total(Mean):
         return x.sum(self.axes, self.keepdim)
 
 
-class Take(nn.Module):
+class Take(AlongAxis, nn.Module):
     """Pick ``count`` places along one axis, which the buffer ``indices`` names."""
 
+    role = "take"
     indices: Tensor
 
     def __init__(self, axis: int, count: int) -> None:
@@ -98,8 +111,10 @@ class Take(nn.Module):
         return x.index_select(self.axis, self.indices)
 
 
-class Slice(nn.Module):
+class Slice(AlongAxis, nn.Module):
     """``start:stop:step`` along one axis, of any length."""
+
+    role = "take"
 
     def __init__(
         self, axis: int, start: int | None, stop: int | None, step: int | None = None
@@ -147,6 +162,8 @@ class Resample(nn.Module):
 
 class Pad(nn.Module):
     """Put zeros before and after the values on one axis."""
+
+    role = "pad"
 
     def __init__(self, axis: int, before: int, after: int) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from lapis_snn.graph.cost import Activity, Cost, Work, charging, firing, signed_
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.fire import Dividing
 from lapis_snn.nn.converted_attention import join_heads, split_heads
+from lapis_snn.nn.tokenwise import Tokenwise
 from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.integer.reference import FRACTION_BITS
 
@@ -38,8 +39,10 @@ def affinity_table(tau: Tensor, longest: int) -> tuple[Tensor, Tensor]:
     return (mantissas.long() >> carried).short(), octaves.long() - carried
 
 
-class Affinities(Node, saved=False):
+class Affinities(Tokenwise, Node, saved=False):
     """Attention weights ``[B, heads, N, M]`` from q ``[B, N, C]`` and k ``[B, M, C]``."""
+
+    role = "affinities"
 
     def on_codes(self, q: Tensor, k: Tensor) -> Tensor:
         return self.look_up(self.scores_of_codes(q, k))
@@ -152,10 +155,11 @@ class DotAffinity(Affinities):
         return self._dense(work, q, k)
 
 
-class Mixing(Node, saved=False):
+class Mixing(Tokenwise, Node, saved=False):
     """Neurons whose synapses from v are the affinities, and whose threshold normalises."""
 
     fires = True
+    role = "attention"
     normalize: str
 
     def threshold(self, affinities: Tensor) -> Tensor:

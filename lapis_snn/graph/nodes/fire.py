@@ -6,11 +6,12 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, firing, signed_bits
 from lapis_snn.graph.node import Node
+from lapis_snn.nn.tokenwise import ByValue
 from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.integer.reference import FRACTION_BITS, as_threshold
 
 
-class Fire(Node):
+class Fire(ByValue, Node):
     """Code neurons: ``z = clamp(floor(membrane / threshold + 1/2) + zero_point, 0, window)``."""
 
     fires = True
@@ -35,7 +36,7 @@ class Fire(Node):
         return Cost(firing(self, self.threshold.numel(), bits))
 
 
-class Ladder(Node):
+class Ladder(ByValue, Node):
     """Neurons whose code is a function of the membrane that rises, or falls and then rises.
 
     The code is at least c exactly where ``membrane >= upper[c - 1]`` or

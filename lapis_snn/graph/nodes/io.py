@@ -1,5 +1,6 @@
 """Where spikes begin and end: the input, and the readout."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -51,7 +52,11 @@ class EncodeOnLadder(Encode):
 class Readout(Wire):
     """Give membranes in the float model's units, of which ``unit`` is a nested list."""
 
+    role = "readout"
     unit: Any
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return len(self.unit) == 1
 
     def on_codes(self, membrane: Tensor) -> Tensor:
         unit = torch.tensor(self.unit, dtype=torch.float64, device=membrane.device)

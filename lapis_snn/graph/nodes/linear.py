@@ -1,6 +1,7 @@
 """Integer synapses, which charge membranes from spikes."""
 
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from lapis_snn.graph.cost import Activity, Cost, Work, charging, scaling, signed
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.fire import Fire, Ladder
 from lapis_snn.graph.sliding import pad, seen_by_windows, windows
+from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
 from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.spiking.reference import accumulate
 
@@ -150,6 +152,11 @@ class Affine(Node, saved=False):
 class Linear(Affine):
     """Synapses from all of the last axis."""
 
+    role = "linear"
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return same_for_all_tokens(shape, self.gain, self.bias)
+
     def weigh(self, x: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, self.weight.to(x.dtype))
 
@@ -175,6 +182,7 @@ class Conv(Affine):
         padding_codes: What the padding holds, for each input channel: the code that stands for 0.
     """
 
+    role = "conv"
     stride: list[int]
     padding: list[list[int]]
     dilation: list[int]
@@ -219,7 +227,7 @@ class Conv(Affine):
         return spikes * fan_out, seen_by_windows(source.nonzero, *geometry) * fan_out
 
 
-class Skip(Node):
+class Skip(ByValue, Node):
     """One wide synapse from each neuron to the membrane in its place."""
 
     weight: Tensor

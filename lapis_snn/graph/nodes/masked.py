@@ -1,5 +1,6 @@
 """Affinities with a bias, with hidden keys, or within groups of tokens such as windows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 
@@ -24,6 +25,9 @@ class Masked(Affinities, saved=False):
     offsets: Tensor
     hidden: Tensor
     padding: int | None
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return len(shape) == 3 and self.offsets.shape[-2:] == self.hidden.shape[-2:] == (1, 1)
 
     def on_codes(self, q: Tensor, k: Tensor, tokens: Tensor | None = None) -> Tensor:
         return self._masked(self.scores_of_codes(q.flatten(0, -3), k.flatten(0, -3)), q, tokens)

@@ -1,10 +1,13 @@
 """Nodes that take membranes and give one, with no spike between."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
 from lapis_snn.graph.node import Wire
 from lapis_snn.graph.nodes.norm import Norm
+from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
 from lapis_snn.ops.integer import form_for
 
 
@@ -14,8 +17,12 @@ class Sum(Wire):
     A gain is a power of two, and so a shift, unless unlike units meet.
     """
 
+    role = "sum"
     gains: Tensor
     bias: Tensor
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return same_for_all_tokens(shape, *self.gains, self.bias)
 
     def on_codes(self, *membranes: Tensor) -> Tensor:
         return form_for(membranes[0]).weighted_sum(membranes, self.gains, self.bias)
@@ -32,7 +39,7 @@ class Sum(Wire):
         return Cost([Work("membrane", additions, signed_bits(self.bound)), *scalings])
 
 
-class Narrow(Wire):
+class Narrow(ByValue, Wire):
     """Shift a membrane right, rounding, to shed bits far below what its neurons can resolve."""
 
     shifts: Tensor
@@ -46,7 +53,7 @@ class Narrow(Wire):
         return Cost([Work("membrane", shifted, bits), Work("shift", shifted, bits)])
 
 
-class Rectify(Wire):
+class Rectify(ByValue, Wire):
     """A ReLU that leaves a residual stream unrounded: a negative membrane is cleared."""
 
     def on_codes(self, membrane: Tensor) -> Tensor:

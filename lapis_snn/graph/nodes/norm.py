@@ -1,6 +1,7 @@
 """Layer norm and RMS norm: neurons whose threshold is their token's deviation."""
 
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, signed_bits
 from lapis_snn.graph.nodes.fire import Dividing
+from lapis_snn.nn.tokenwise import same_for_all_tokens
 from lapis_snn.ops.integer import form_for, reference
 from lapis_snn.ops.integer.reference import TOKEN_BITS
 
@@ -24,6 +26,9 @@ class Norm(Dividing):
     axes: int
     centred: bool
     floor: int
+
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return self.axes < len(shape) and same_for_all_tokens(shape, *self.buffers())
 
     def on_codes(self, membrane: Tensor, unit: Tensor | None = None) -> Tensor:
         """The membrane is first multiplied by ``unit``, if there is one."""

@@ -53,6 +53,11 @@ class SumPool(Node):
     members: Tensor
     of_spikes: bool
 
+    @property
+    def role(self) -> str:  # type: ignore[override]
+        is_one_sum = len(self.members) == 1 and (self.members == 1).all()
+        return "mean" if self.axis == 1 and is_one_sum else ""
+
     def on_codes(self, x: Tensor) -> Tensor:
         sums = x.movedim(self.axis, -1).double() @ self.members.T.double()
         return sums.long().movedim(-1, self.axis)

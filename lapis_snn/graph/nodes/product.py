@@ -7,9 +7,10 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, signed_bits
 from lapis_snn.graph.node import Node
+from lapis_snn.nn.tokenwise import ByValue
 
 
-class Product(Node):
+class Product(ByValue, Node):
     """``membrane = (first - weight_zero_point) * (second - zero_point)``, with broadcasting.
 
     The first input must have fired before the second begins, whose window is the node's own.

@@ -1,5 +1,6 @@
 """Nodes that move values about, at no cost."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost
 from lapis_snn.graph.node import Wire
+from lapis_snn.nn.tokenwise import AlongAxis, Tokenwise
 
 
 class Move(Wire, saved=False):
@@ -14,7 +16,9 @@ class Move(Wire, saved=False):
         return Cost()
 
 
-class Reshape(Move):
+class Reshape(Tokenwise, Move):
+    role = "reshape"
+
     def on_codes(self, x: Tensor) -> Tensor:
         return x.reshape(len(x), *self.shape)
 
@@ -22,20 +26,25 @@ class Reshape(Move):
 class Permute(Move):
     axes: list[int]
 
+    def is_tokenwise(self, shape: Sequence[int]) -> bool:
+        return self.axes[1] == 1
+
     def on_codes(self, x: Tensor) -> Tensor:
         return x.permute(self.axes)
 
 
-class Concat(Move):
+class Concat(AlongAxis, Move):
+    role = "concat"
     axis: int
 
     def on_codes(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, self.axis)
 
 
-class Take(Move):
+class Take(AlongAxis, Move):
     """The places ``indices`` along one axis: a slice, a token, a roll or a repetition."""
 
+    role = "take"
     axis: int
     indices: Tensor
 
@@ -46,6 +55,7 @@ class Take(Move):
 class Pad(Move):
     """Empty membranes before and after the others on one axis, such as a class token's."""
 
+    role = "pad"
     axis: int
     before: int
     after: int
@@ -58,6 +68,7 @@ class Pad(Move):
 class PadSpikes(Move):
     """The same for spikes: the padding fires ``codes``, which stand for 0."""
 
+    role = "pad"
     axis: int
     before: int
     after: int
