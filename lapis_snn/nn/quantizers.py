@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,13 @@ from lapis_snn.ops.quantizer.operator import round_to_grid
 
 # After batch norm, about this many standard deviations are worth covering.
 _INITIAL_RANGE = 3.0
-_CALIBRATION_BINS = 4096
+# The bins of a histogram, and the steps tried in each octave: once, and in every training batch.
+_FINE_SEARCH, _QUICK_SEARCH = (4096, 20), (256, 8)
+_OCTAVES = 7
+_VALUES_OF_A_BATCH = 2**16
+# Its multiples visit every place of a batch in turn, whatever the batch's shape.
+_LARGE_PRIME = 2654435761
+_LEAST_MOMENTUM = 0.02
 
 
 class Quantizer(nn.Module):
@@ -103,7 +110,10 @@ class Quantizer(nn.Module):
         if values.any():
             kept = values != 0
             counts = torch.ones_like(values) if counts is None else counts.flatten().cpu()
-            step, self.zero_point = _least_squares_grid(values[kept], counts[kept], self.window)
+            step, zero_point = _least_squares_grid(
+                values[kept].double(), counts[kept].double(), self.window, *_FINE_SEARCH
+            )
+            self.zero_point = int(zero_point)
             self.log_step.fill_(math.log(step))
             if self.channels:
                 self.gains.fill_(1)
@@ -126,14 +136,17 @@ class Quantizer(nn.Module):
 class InputQuantizer(Quantizer):
     """A network's first layer: it fixes the shape of a sample, and codes it.
 
-    It covers 0..1 until it is calibrated, which the first training batch does unasked. So
-    normalised images and event counts need no setting.
+    It covers 0..1 at first, and in training its range follows the batches, as a batch norm's
+    statistics do. So normalised images and event counts need no setting. `calibrate` fixes it.
 
     Args:
         shape: The shape of one sample, without the batch.
         window: The largest code.
         channels: As in `Quantizer`.
     """
+
+    running_zero_point: Tensor
+    num_batches_tracked: Tensor
 
     def __init__(
         self, shape: Sequence[int], window: int = 15, *, channels: Sequence[int] | None = None
@@ -143,12 +156,59 @@ class InputQuantizer(Quantizer):
         # Not learned: its gradient would cost a backward pass through the first layer.
         del self.log_step
         self.register_buffer("log_step", torch.tensor(-math.log(window)))
+        # A float in a buffer, which is all that a moving average of the model can take over.
+        self.register_buffer("running_zero_point", torch.tensor(0.0))
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
+    @property
+    def zero_point(self) -> int:
+        """The code that stands for 0."""
+        return int(self.running_zero_point.round())
+
+    @zero_point.setter
+    def zero_point(self, code: int) -> None:
+        if "running_zero_point" in self._buffers:
+            self.running_zero_point.fill_(code)
+
+    @property
+    def grid(self) -> tuple[Tensor, Tensor | int]:
+        """The scale and zero point, each one number or one for each channel."""
+        if self.channels and self.calibrated:
+            return super().grid
+        return self.step, self.running_zero_point.round().long()
 
     def forward(self, x: Tensor) -> Tensor:
         check_batch(x, self.shape)
-        if self.training and not self.calibrated and x.any() and x.isfinite().all():
-            self.calibrate(x, signed=True)
+        if self.training and not self.calibrated and len(x):
+            self._follow(x.detach())
         return super().forward(x.to(self.log_step.dtype))
+
+    def _follow(self, x: Tensor) -> None:
+        """Move towards this batch's best grid, without a branch on its values.
+
+        Batch ``n`` has the momentum ``4 / (n + 3)``, so early batches such as a shape check fade
+        as ``n ** -4``, and the grid then settles. A batch of zeros, or with a NaN, does not count.
+        """
+        if x.numel() > _VALUES_OF_A_BATCH:
+            x = x.take(torch.arange(_VALUES_OF_A_BATCH, device=x.device) * _LARGE_PRIME % x.numel())
+        x = x.flatten().float()
+        usable = x.isfinite().all() & (x != 0).any()
+        x = x.where(usable, 1.0)
+        step, zero_point = _least_squares_grid(x, (x != 0).float(), self.window, *_QUICK_SEARCH)
+        self.num_batches_tracked.add_(usable.long())
+        momentum = usable * (4 / (self.num_batches_tracked + 3)).clamp(min=_LEAST_MOMENTUM)
+        for running, found in ((self.log_step, step.log()), (self.running_zero_point, zero_point)):
+            running.copy_(running.float().lerp(found.float(), momentum))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.calibrated = bool(state[1])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Files of formats 1 and 2 hold the zero point in the extra state alone.
+        if (extra := state.get(f"{prefix}_extra_state")) is not None:
+            state.setdefault(f"{prefix}running_zero_point", extra[0].float())
+            state.setdefault(f"{prefix}num_batches_tracked", torch.tensor(0))
+        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, {super().extra_repr()}"
@@ -170,26 +230,24 @@ def check_batch(x: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-def _least_squares_grid(values: Tensor, weights: Tensor, window: int) -> tuple[float, int]:
+def _least_squares_grid(
+    values: Tensor, weights: Tensor, window: int, bins: int, per_octave: int
+) -> tuple[Tensor, Tensor]:
     """Search steps and zero points on a histogram, in which each bin stands at its mean."""
-    low, high = min(values.min().item(), 0.0), max(values.max().item(), 0.0)
-    values, weights = values.double(), weights.double()
-    bins = ((values - low) / (high - low) * _CALIBRATION_BINS).long()
-    counts = bins.bincount(weights)
-    means = (bins.bincount(values * weights) / counts)[counts > 0]
-    counts = counts[counts > 0]
+    low, high = values.min().clamp(max=0), values.max().clamp(min=0)
+    places = ((values - low) / (high - low) * bins).long().clamp(0, bins)
+    empty = values.new_zeros(bins + 1)
+    counts = empty.index_add(0, places, weights)
+    means = empty.index_add(0, places, values * weights) / counts.where(counts > 0, 1.0)
 
-    steps = (high - low) / window * torch.logspace(0, -7, 141, base=2, dtype=torch.float64)
-    if (values == values.round()).all():
-        # Counts are best served by a step of exactly one, which the search could miss.
-        steps = torch.cat([steps.new_ones(1), steps])
+    octaves = torch.arange(_OCTAVES * per_octave + 1, device=values.device).to(values) / per_octave
+    steps = (high - low) / window * 2**-octaves
+    # Counts are best served by a step of exactly one, which the search could miss.
+    steps = torch.cat([steps[:1].where((values != values.round()).any(), 1.0), steps])
     nearest = (means / steps[:, None] + 0.5).floor()
-    zero_points = range(0, window + 1, 1 + window // 32) if low < 0 else [0]
-    errors = torch.stack(
-        [
-            (nearest.clamp(-zero, window - zero) * steps[:, None] - means).square() @ counts
-            for zero in zero_points
-        ]
-    )
-    best_zero, best_step = divmod(int(errors.argmin()), len(steps))
-    return steps[best_step].item(), zero_points[best_zero]
+    zero_points = torch.arange(0, window + 1, 1 + window // 32, device=values.device)
+    lowest = -zero_points[:, None, None].to(values)
+    levels = nearest.clamp(lowest, lowest + window)
+    errors = levels.mul_(steps[:, None]).sub_(means).square_().mul_(counts).sum(-1)
+    best = errors.argmin()[None]
+    return steps[best % len(steps)][0], zero_points[best // len(steps)][0]

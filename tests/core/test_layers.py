@@ -43,13 +43,6 @@ def test_calibration_finds_the_known_best_step_for_a_normal_distribution():
     assert (layer.zero_point, layer.step.item()) == (7, pytest.approx(0.353, rel=0.05))
 
 
-def test_the_first_training_batch_calibrates_the_input_and_the_state_dict_remembers():
-    layer, fresh, x = nn.InputQuantizer([50]), nn.InputQuantizer([50]), 10 * torch.randn(40, 50)
-    assert (layer(x) - x).std() < 1.5
-    fresh.load_state_dict(layer.state_dict())
-    assert torch.equal(fresh(2 * x), layer.eval()(2 * x))
-
-
 def test_event_counts_are_coded_exactly():
     counts = torch.poisson(torch.ones(30, 20))
     assert torch.equal(nn.InputQuantizer([20])(counts), counts)
