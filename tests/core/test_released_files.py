@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,13 @@ from lapis_snn.datasets import load_split
 from lapis_snn.storage.container import FORMAT_VERSION
 from lapis_snn.training import Recipe, train
 from lapis_snn.training.evaluation import take
+from lapis_snn.uncert import find_handle
 from tests.core.networks import small_vit
 
 FORMATS = Path(__file__).parent / "formats"
 FILES = sorted(f"{path.parent.name}/{path.stem}" for path in FORMATS.glob("*/*.safetensors"))
 X = torch.arange(180.0).sin().view(3, 2, 6, 5)
+SENTENCES = torch.tensor([[1, 5, 2, 7, 3, 4], [1, 6, 6, 2, 0, 0], [1, 3, 0, 0, 0, 0]])
 
 
 def opened(file):
@@ -37,10 +40,10 @@ def test_each_format_keeps_a_file_of_each_kind(version, kind):
 
 @pytest.mark.parametrize("file", FILES)
 def test_a_file_gives_the_logits_that_it_gave_when_written_also_when_saved_again(file, tmp_path):
-    model = opened(file)
-    torch.testing.assert_close(model(X), logits_when_written(file))
+    model, x = opened(file), SENTENCES if "/text_" in file else X
+    torch.testing.assert_close(model(x), logits_when_written(file))
     save(model, tmp_path / "again")
-    assert torch.equal(load(tmp_path / "again")(X), model(X))
+    assert torch.equal(load(tmp_path / "again")(x), model(x))
 
 
 def test_class_names_come_back():
@@ -62,14 +65,22 @@ def test_an_old_integer_network_equals_its_old_snn_and_a_new_one(name):
     assert verify(integer_net, to_snn(integer_net), [X])
 
 
-def test_an_old_checkpoint_resumes_to_the_end_of_its_unbroken_run(tmp_path):
-    checkpoint = shutil.copy(FORMATS / "1" / "run.checkpoint", tmp_path)
-    expected = json.loads((FORMATS / "1" / "run.json").read_text())
+@pytest.mark.parametrize("name", ["pruned_lapis_vit", "pruned_quantized", "merged_spiking"])
+def test_a_pruned_file_still_holds_its_whole_network(name):
+    model = opened(f"2/{name}")
+    find_handle(model).remove()
+    assert not torch.allclose(model(X), logits_when_written(f"2/{name}"))
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_an_old_checkpoint_resumes_to_the_end_of_its_unbroken_run(version, tmp_path):
+    checkpoint = shutil.copy(FORMATS / version / "run.checkpoint", tmp_path)
+    expected = json.loads((FORMATS / version / "run.json").read_text())
     # Other initial weights than the run's, so that only the checkpoint can lead to its end.
     torch.manual_seed(1)
     model = small_vit(image_size=(8, 8), channels=1, classes=10, blocks=1, halvings=2)
     digits, recipe = take(load_split("digits", train=True), 8), Recipe(epochs=3, averaging=0.5)
-    with pytest.warns(UserWarning, match="did not record"):
+    with pytest.warns(UserWarning, match="did not record") if version == "1" else nullcontext():
         history = train(model, digits, recipe, checkpoint=checkpoint, resume=True)
     assert [record["loss"] for record in history] == pytest.approx(expected["losses"], abs=0.01)
     assert model.head.bias.tolist() == pytest.approx(expected["head.bias"], abs=2e-4)
