@@ -15,6 +15,7 @@ from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Signal, as_membrane
 from lapis_snn.converters.passes.resize import resized
 from lapis_snn.converters.rules import RULES, own_layers
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.graph import IntegerNetwork, Readout, SpikingNetwork
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
@@ -83,9 +84,7 @@ def to_snn(integer_net: IntegerNetwork) -> SpikingNetwork:
 
 
 def _labelled(network: Network, source: nn.Module) -> Network:
-    network.class_names = getattr(source, "class_names", None)
-    if isinstance(source, QuantizedNetwork | FrozenNetwork):
-        network.preprocessing = source.preprocessing
+    carry_over(source, network)
     return network
 
 

@@ -25,6 +25,7 @@ from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.passes.round_weights import quantized_twin
 from lapis_snn.converters.rules import RULES, own_layers
 from lapis_snn.converters.rules.exact import Rounding, WholeSynapses
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.graph import IntegerNetwork
 from lapis_snn.nn import wiring
 from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
@@ -78,7 +79,7 @@ def from_brevitas(model: nn.Module, example: Inputs) -> IntegerNetwork:
             f"{type(model).__name__} does not compute what its trace does; look for randomness, "
             "state kept between calls, or code that reads a QuantTensor's scale"
         )
-    integer_net.class_names = getattr(model, "class_names", None)
+    carry_over(model, integer_net)
     return integer_net
 
 

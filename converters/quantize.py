@@ -32,7 +32,7 @@ from lapis_snn.converters.passes.fit_attention import KINDS, SHIFTS
 from lapis_snn.converters.passes.insert_quantizers import Neurons, insert_quantizers
 from lapis_snn.converters.passes.sample import checked_batches, keep_samples, spread
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
-from lapis_snn.datasets.preprocessing import Preprocessing
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.functional.coding import MAX_WINDOW, check_window
 from lapis_snn.graph.runner import FrozenNetwork
@@ -137,10 +137,7 @@ def quantize(
             )
             qnn = calibrate(placement, samples, widest, settings).eval()
         _warn_of_a_loss(network, qnn, samples, widest)
-        qnn.class_names = getattr(model, "class_names", None)
-        # A user's own model may have a layer of that name.
-        if isinstance(preprocessing := getattr(model, "preprocessing", None), Preprocessing):
-            qnn.preprocessing = preprocessing
+        carry_over(model, qnn)
         return qnn.requires_grad_()
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lapis_snn.datasets.events.augment import RandomFlip, RandomShift
 from lapis_snn.datasets.events.cache import DiskCache
+from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing
 from lapis_snn.datasets.events.files import read_events
 from lapis_snn.datasets.events.framing import ToFirstSpikeCodes, ToFrames
 from lapis_snn.datasets.images import read_image
@@ -19,6 +20,7 @@ __all__ = [
     "NAMES",
     "DVSGesture",
     "DiskCache",
+    "EventPreprocessing",
     "NCars",
     "Preprocessing",
     "RandomFlip",

@@ -7,7 +7,8 @@ from lapis_snn.common.counts import check_count
 from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.cifar import load_cifar
 from lapis_snn.datasets.digits import load_digits
-from lapis_snn.datasets.events.frames_split import EVENT_SETS, Encoding, load_event_set
+from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing
+from lapis_snn.datasets.events.frames_split import EVENT_SETS, Request, load_event_set
 from lapis_snn.datasets.events.own_recordings import load_recordings
 from lapis_snn.datasets.folder import load_folder
 from lapis_snn.datasets.folder_layout import LAYOUTS
@@ -31,7 +32,8 @@ def load_split(
     encoding: str = "frames",
     window: int = 15,
     time_unit: str | None = None,
-    preprocessing: Preprocessing | None = None,
+    sensor_size: tuple[int, int, int] | None = None,
+    preprocessing: Preprocessing | EventPreprocessing | None = None,
 ) -> Split:
     """Open one part of a data set, ready for a ``DataLoader``.
 
@@ -49,7 +51,9 @@ def load_split(
             first event.
         window: The model's. It is the number of steps of first-spike codes.
         time_unit: Of a folder of ``"recordings"``, as in `read_events`.
-        preprocessing: A pretrained model's. It sets the shape, and normalises the images.
+        sensor_size: Of a folder of ``"recordings"``: ``(W, H, 2)``. By default it is the smallest
+            that holds all events.
+        preprocessing: A model's own. It sets the shape, and normalises images or frames recordings.
 
     Returns:
         Images ``[C, H, W]`` in ``0..1``, event counts ``[2 * frames, H, W]``, or first-spike codes
@@ -64,27 +68,31 @@ def load_split(
         raise ValueError(f"layout is for a folder, and one of {', '.join(LAYOUTS)}; got {layout!r}")
     size = None if image_size is None else _height_and_width(image_size)
     channels = None if channels is None else check_count("channels", channels)
-    coding = Encoding(encoding, frames, window)
+    kept = preprocessing if isinstance(preprocessing, EventPreprocessing) else None
+    if kept and name not in EVENT_NAMES:
+        raise ValueError(f"the model was made for event recordings, but {name} holds images")
     if encoding != "frames" and name not in EVENT_NAMES:
         raise ValueError(f"encoding (--encoding) is for event recordings, but {name} holds images")
-    if time_unit and name != "recordings":
-        raise ValueError(f"time_unit (--time-unit) is for your own recordings, not for {name}")
-    if preprocessing and name in EVENT_NAMES:
+    if (time_unit or sensor_size) and name != "recordings":
+        given = "time_unit (--time-unit)" if time_unit else "sensor_size (--sensor)"
+        raise ValueError(f"{given} is for your own recordings, not for {name}")
+    if preprocessing and not kept and name in EVENT_NAMES:
         raise ValueError(f"the model was made for photographs, but {name} holds events")
     if preprocessing:
         channels, size = preprocessing.shape[0], preprocessing.shape[1:]
+    request = Request(encoding, frames, window, size, sensor_size, time_unit, kept)
     if name == "digits":
         split = load_digits(train)
     elif name == "folder":
-        framing = preprocessing.framing if preprocessing else COVERING
+        framing = preprocessing.framing if isinstance(preprocessing, Preprocessing) else COVERING
         split = load_folder(_existing(name, root), train, size, channels, layout, framing)
     elif name == "recordings":
-        split = load_recordings(_existing(name, root), train, size, coding, layout, time_unit)
+        split = load_recordings(_existing(name, root), train, layout, request)
     elif name in EVENT_SETS:
-        split = load_event_set(EVENT_SETS[name], _existing(name, root), train, size, coding)
+        split = load_event_set(EVENT_SETS[name], _existing(name, root), train, request)
     else:
         split = load_cifar(name, _existing(name, root), train)
-    if preprocessing:
+    if isinstance(preprocessing, Preprocessing):
         return Preprocessed(split, preprocessing)
     wanted = (channels or split.shape[0], *(size or split.shape[1:]))
     if wanted != split.shape:

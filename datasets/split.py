@@ -4,7 +4,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,10 +24,12 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
         shape: ``(C, H, W)``.
         kind: ``"images"``, which lie in 0..1, or ``"events"``, which are counts.
         mirrored_labels: What each label becomes in a left-right flip, if any of them changes.
+        preprocessing: How a recording became a sample. Training gives it to the model.
     """
 
     kind: Literal["images", "events"] = "images"
     mirrored_labels: tuple[int, ...] | None = None
+    preprocessing: Any = None
 
     def __init__(self, classes: Sequence[str], labels: ArrayLike, shape: Shape) -> None:
         self.classes = list(classes)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lapis_snn.common.files import PathLike, check_writable, replacing
 from lapis_snn.common.text import printable
+from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.graph import Conv, SpikingNetwork
 from lapis_snn.graph.nodes.attention import Affinities
 
@@ -51,7 +52,7 @@ def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
         mosaic: Any = [["input", "raster"], ["attention", "raster"]]
         panels = figure.subplot_mosaic(mosaic, width_ratios=[1, 4])
     pixels = 1 - values[next(iter(snn)).name] / snn.input_window
-    if snn.preprocessing:
+    if isinstance(snn.preprocessing, Preprocessing):
         mean, std = (
             torch.tensor(x)[:, None, None] for x in (snn.preprocessing.mean, snn.preprocessing.std)
         )

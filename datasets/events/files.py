@@ -64,7 +64,7 @@ def check_time_unit(time_unit: str | None) -> None:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path, advice: str = "") -> Iterator[None]:
     """Put the file's name in front of whatever is found wrong with it."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no recording at {path}")
@@ -73,4 +73,4 @@ def naming(path: Path) -> Iterator[None]:
             raise ValueError("it is empty")
         yield
     except (ValueError, OSError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+        raise ValueError(f"cannot read {path}: {error}{advice}") from error

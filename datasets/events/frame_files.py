@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -11,18 +12,32 @@ from lapis_snn.datasets.events.arrays import Column, SensorSize
 from lapis_snn.datasets.events.files import naming
 from lapis_snn.datasets.listing import subfolders
 
-FRAME_FOLDER = re.compile(r"frames_number_([0-9]+)_split_by_\w+")
+FRAME_FOLDER = re.compile(r"frames_number_([0-9]+)_split_by_(\w+)")
 
 
-def frame_folder(parents: Iterable[Path], frames: int) -> Path | None:
-    """The folder with the fewest frames that can be summed into ``frames``, or else any."""
+def frame_folder(parents: Iterable[Path], frames: int, split_by: str = "count") -> Path | None:
+    """The folder with the fewest frames that can be summed into ``frames``, or else any.
+
+    Frames that were split as ``split_by`` says come first.
+    """
     stored = {
         folder: int(match[1])
         for parent in parents
         for folder in subfolders(parent)
         if (match := FRAME_FOLDER.fullmatch(folder.name))
     }
-    return min(stored, key=lambda x: (stored[x] % frames > 0, stored[x]), default=None)
+
+    def drawbacks(folder: Path) -> tuple[bool, bool, int]:
+        return stored[folder] % frames > 0, stored_split(folder) != split_by, stored[folder]
+
+    return min(stored, key=drawbacks, default=None)
+
+
+def stored_split(path: Path) -> Literal["time", "count"] | None:
+    """How the frames at ``path`` were split, if the name of a folder on the way tells."""
+    matches = (FRAME_FOLDER.fullmatch(name) for name in reversed(path.absolute().parts))
+    match = next(filter(None, matches), None)
+    return None if match is None else "time" if match[2] == "time" else "count"
 
 
 def holds_frames(path: Path) -> bool:

@@ -3,14 +3,14 @@
 from functools import lru_cache
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
+from lapis_snn.datasets.bad_files import read_each
+from lapis_snn.datasets.events.arrays import SensorSize
 from lapis_snn.datasets.events.files import SUFFIXES, TEXT_SUFFIXES, read_events
-from lapis_snn.datasets.events.frame_files import frame_folder, holds_frames, read_frames
-from lapis_snn.datasets.events.frames_split import Encoding, EventFrames
+from lapis_snn.datasets.events.frame_files import holds_frames, read_frames
+from lapis_snn.datasets.events.frames_split import EventFrames, Request
 from lapis_snn.datasets.events.recordings import EventSet, Recording
 from lapis_snn.datasets.folder import labelled_files
-from lapis_snn.datasets.folder_layout import Kind, find_parts
+from lapis_snn.datasets.folder_layout import Kind, Parts, find_parts
 from lapis_snn.datasets.listing import subfolder
 from lapis_snn.datasets.split import Split
 
@@ -19,41 +19,50 @@ ANY = Kind("recording", ".aedat4", SUFFIXES)
 BINARY = Kind("recording", ".aedat4", tuple(x for x in SUFFIXES if x not in TEXT_SUFFIXES))
 
 
-def load_recordings(
-    root: Path,
-    train: bool | None,
-    size: tuple[int, int] | None,
-    encoding: Encoding,
-    layout: str,
-    time_unit: str | None,
-) -> Split:
-    """Open one part. The sensor is the smallest that holds ``size`` and every event of both."""
+def load_recordings(root: Path, train: bool | None, layout: str, request: Request) -> Split:
+    """Open one part. The sensor is measured only if neither the caller nor a model gives it."""
     # Beside these, spikingjelly keeps "download" and "extract", which are no classes.
-    folder = subfolder(root, "events_np") or frame_folder([root], encoding.frames) or root
+    folder = subfolder(root, "events_np") or request.frame_folder([root]) or root
     # Beside a camera's own files, text is notes and labels.
     parts = find_parts(folder, layout, BINARY if BINARY.count(folder) else ANY)
     classes, paths, labels = labelled_files(parts, train, folder)
-    every_file = tqdm(parts.training + parts.test, "Recordings", leave=False, disable=None)
-    extents = [_extent(path, path.stat().st_mtime_ns, time_unit) for path, _ in every_file]
-    height, width = map(max, zip(size or (1, 1), *extents, strict=True))
-    shrink = max(1, max(height, width) / LARGEST_DEFAULT_SIDE)
+    time_unit = request.time_unit or (request.kept.time_unit if request.kept else None)
+    known = request.sensor_size or (request.kept and request.kept.sensor_size)
+    sensor_size = known or _smallest_sensor(parts, request.size, time_unit)
     own_set = EventSet(
         name=str(folder),
         classes=tuple(classes),
-        sensor_size=(width, height, 2),
-        usual_size=(max(1, round(height / shrink)), max(1, round(width / shrink))),
+        sensor_size=sensor_size,
+        usual_size=usual_size(sensor_size),
     )
     recordings = [
         Recording(path, label, time_unit=time_unit)
         for path, label in zip(paths, labels, strict=True)
     ]
-    return EventFrames(own_set, recordings, size, encoding)
+    return EventFrames(own_set, recordings, request)
 
 
-# Training opens the folder once for each part.
+def usual_size(sensor_size: SensorSize) -> tuple[int, int]:
+    """The height and width that a new model gets for a sensor, unless it is told otherwise."""
+    width, height, _ = sensor_size
+    shrink = max(1, max(height, width) / LARGEST_DEFAULT_SIDE)
+    return max(1, round(height / shrink)), max(1, round(width / shrink))
+
+
+def _smallest_sensor(
+    parts: Parts, size: tuple[int, int] | None, time_unit: str | None
+) -> SensorSize:
+    """The one that holds ``size``, and every event of both parts."""
+    paths = [path for path, _ in parts.training + parts.test]
+    extents = read_each(paths, lambda x: _extent(x, x.stat().st_mtime_ns, time_unit), "Recordings")
+    height, width = map(max, zip(size or (1, 1), *extents, strict=True))
+    return width, height, 2
+
+
+# A program opens the folder once for each part.
 @lru_cache(2**16)
 def _extent(path: Path, modified: int, time_unit: str | None) -> tuple[int, int]:
-    """The rows and columns that a file uses. Reading it also finds a broken one early."""
+    """The rows and columns that a file uses."""
     if holds_frames(path):
         _, _, height, width = read_frames(path).shape
         return height, width

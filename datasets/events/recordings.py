@@ -37,9 +37,7 @@ class Recording:
         if len(events):
             events["t"] -= events["t"].min()
         else:
-            warnings.warn(
-                f"{self.path} has no events for a sample of label {self.label}", stacklevel=2
-            )
+            warnings.warn(f"{self.path} has no events for a sample", stacklevel=2)
         return events
 
 

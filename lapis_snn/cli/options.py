@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from torch import nn
 
 from lapis_snn.cli.class_names import find_labels
 from lapis_snn.common.files import as_path, check_writable
-from lapis_snn.datasets import NAMES, Split, load_split
-from lapis_snn.datasets.events.arrays import NANOSECONDS
+from lapis_snn.datasets import NAMES, EventPreprocessing, Preprocessing, Split, load_split
+from lapis_snn.datasets.events.arrays import LARGEST_SENSOR, NANOSECONDS
+from lapis_snn.datasets.events.frames_split import EVENT_SETS
+from lapis_snn.datasets.events.own_recordings import usual_size
 from lapis_snn.datasets.folder_layout import LAYOUTS
 from lapis_snn.datasets.listing import subfolders
 from lapis_snn.datasets.loading import EVENT_NAMES
@@ -49,6 +52,12 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         help="a folder's subfolders are its classes: test on a fifth (classes) or on all (test)",
     )
     parser.add_argument("--time-unit", choices=NANOSECONDS, help="of recordings that name none")
+    parser.add_argument(
+        "--sensor",
+        type=_sensor,
+        metavar="WxH",
+        help="of recordings (default: the model's, or the smallest that holds all events)",
+    )
     parser.add_argument("--limit", type=positive, metavar="N", help="use only N samples")
     parser.add_argument(
         "--workers", type=whole, default=0, metavar="N", help="processes that load samples"
@@ -65,6 +74,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
     return int(text)
+
+
+def _sensor(text: str) -> tuple[int, int, int]:
+    sides = text.lower().split("x")
+    if len(sides) != 2 or not all(x.isdecimal() and 0 < int(x) <= LARGEST_SENSOR[0] for x in sides):
+        raise argparse.ArgumentTypeError(f"must be a width x height, such as 346x260; got {text!r}")
+    return int(sides[0]), int(sides[1]), 2
 
 
 def _seed(text: str) -> int:
@@ -137,23 +153,48 @@ def split_for(
     model: nn.Module, args: argparse.Namespace, *, train: bool, layout: str | None = None
 ) -> Split:
     """The data that ``args`` name, in the shape that ``model`` takes."""
-    layout = layout or args.layout
-    if preprocessing := getattr(model, "preprocessing", None):
-        return load_split(
-            args.data, args.root, train=train, layout=layout, preprocessing=preprocessing
-        )
+    options: Any = {
+        "train": train,
+        "layout": layout or args.layout,
+        "time_unit": args.time_unit,
+        "sensor_size": args.sensor,
+    }
+    if preprocessing := model.preprocessing:
+        # Training adapts a model to a published set's camera, which needs no measuring.
+        if train and args.data in EVENT_SETS and isinstance(preprocessing, EventPreprocessing):
+            event_set = EVENT_SETS[args.data]
+            preprocessing = replace(
+                preprocessing, sensor_size=event_set.sensor_size, cut_out=event_set.cut_out
+            )
+        return load_split(args.data, args.root, preprocessing=preprocessing, **options)
     channels, height, width = image_shape(model)
-    return load_split(
+    split = load_split(
         args.data,
         args.root,
-        train=train,
         image_size=(height, width),
         channels=channels,
         frames=max(1, channels // 2),
-        layout=layout,
         encoding="first-spike" if _takes_first_spikes(model, args.data) else "frames",
         window=_input_layer(model).window,
-        time_unit=args.time_unit,
+        **options,
+    )
+    if args.data == "recordings" and not args.sensor:
+        _check_guessed_sensor(split, train)
+    return split
+
+
+def _check_guessed_sensor(split: Split, train: bool) -> None:
+    """A guess is good enough to train on, or if training would have made this input of it."""
+    width, height, _ = sensor_size = split.preprocessing.sensor_size
+    if not train and split.shape[1:] not in ((height, width), usual_size(sensor_size)):
+        raise ValueError(
+            "the model's file does not say which sensor it was trained on; name it with --sensor, "
+            f"such as --sensor {width}x{height}, the smallest that holds these recordings"
+        )
+    logger.warning(
+        "warning: the model's file names no sensor, so it is taken to have %d x %d pixels; "
+        "if the model was trained on another, pass --sensor",
+        *(width, height),
     )
 
 
@@ -197,7 +238,7 @@ def _is_unseen(model: nn.Module, args: argparse.Namespace) -> bool:
     Then the model was not trained on that folder, and no fifth of it needs to be held out.
     """
     names = getattr(model, "class_names", None)
-    if not (names and getattr(model, "preprocessing", None) and args.root):
+    if not (names and isinstance(model.preprocessing, Preprocessing) and args.root):
         return False
     if args.data != "folder" or args.layout != "auto":
         return False

@@ -1,4 +1,4 @@
-"""Name the class of each image file."""
+"""Name the class of each image or recording."""
 
 import argparse
 import functools
@@ -23,7 +23,9 @@ from lapis_snn.training.evaluation import progress_bar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a saved model, or a shipped one's name")
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="PNG, JPEG and the like")
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGE", help="PNG, JPEG and the like, or a recording"
+    )
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the first image's spikes and attention"
     )

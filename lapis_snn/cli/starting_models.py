@@ -48,25 +48,23 @@ def start_of(args: argparse.Namespace) -> Start:
             "--from hf:facebook/dinov2-small"
         )
     recipe = _recipe(args, RECIPES[args.data])
-    return Start(
-        *new_model(args.data, args.root, recipe, args.layout, args.time_unit), recipe, None
-    )
+    options = {"layout": args.layout, "time_unit": args.time_unit, "sensor_size": args.sensor}
+    return Start(*new_model(args.data, args.root, recipe, **options), recipe, None)
 
 
 def new_model(
-    data: str, root: str | None, recipe: Recipe, layout: str = "auto", time_unit: str | None = None
+    data: str, root: str | None, recipe: Recipe, **options: Any
 ) -> tuple[LapisViT, Split]:
-    """The recipe's untrained model for a data set, and the set's training part."""
+    """The recipe's untrained model, and the training part. ``options`` go to `load_split`."""
     split = load_split(
         data,
         root,
         train=True,
         image_size=recipe.image_size,
         frames=recipe.frames,
-        layout=layout,
         encoding=recipe.encoding,
         window=recipe.window,
-        time_unit=time_unit,
+        **options,
     )
     model = lapis_vit(
         recipe.model,
@@ -80,7 +78,7 @@ def new_model(
     )
     # The input's first scale, 1 / window, gives first-spike codes back exactly.
     model.input.calibrated = recipe.encoding == "first-spike"
-    model.class_names = split.classes
+    model.class_names, model.preprocessing = split.classes, split.preprocessing
     return model, split
 
 
@@ -93,6 +91,7 @@ def _saved_model(args: argparse.Namespace) -> Start:
         )
     origin, split = _origin(model), split_for(model, args, train=True)
     warn_of_another_scale(model, split.kind)
+    model.preprocessing = split.preprocessing or model.preprocessing
     if isinstance(model, QuantizedNetwork):
         return Start(model, split, _recipe(args, _for_trained_weights(args.data)), origin)
     # As in evaluate, a model without names fits any set with as many classes.

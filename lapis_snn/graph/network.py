@@ -25,12 +25,14 @@ class NodeList(nn.Module):
         class_names: The name of each logit, if known.
         signature: Which nodes read the inputs and give the results. By default the first reads
             one tensor, and the last gives one.
-        preprocessing: How a photograph becomes an input, if known.
+        preprocessing: How a photograph or a recording becomes an input, if known.
+        trained_on: Digests of the training samples, if known.
         detour: While `apply_uncert` is on the network, the nodes that run in place of ``nodes``.
     """
 
     detour: list[Node] | None = None
     preprocessing: Any = None
+    trained_on: Any = None
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -106,6 +107,8 @@ class LapisViT(nn.Module):
         self.pool = Mean([1])
         self.head = _head(plan)
         self.class_names: list[str] | None = None
+        self.preprocessing: Any = None
+        self.trained_on: Any = None
 
     def forward(self, images: Tensor) -> Tensor:
         stream = self.blocks(self.tokens(self.stem(self.input(images))))

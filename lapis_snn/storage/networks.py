@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.files import PathLike, as_path
-from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.models.vit import Architecture, LapisViT
@@ -19,6 +18,7 @@ from lapis_snn.nn.signature import Signature
 from lapis_snn.storage import container
 from lapis_snn.storage.layers import build_layers, describe_layers, with_tuples
 from lapis_snn.storage.limits import Refused, WithinTheFile
+from lapis_snn.storage.model_data import describe_data, take_data
 from lapis_snn.storage.trial import check_runs, count_logits
 from lapis_snn.uncert.convert_and_save import describe_pruning, take_pruning
 
@@ -45,9 +45,8 @@ def save_with_notes(model: nn.Module, path: PathLike, notes: dict[str, Any]) -> 
         _check_comes_back(model, twin)
     names = getattr(model, "class_names", None)
     description["class_names"] = None if names is None else _one_name_a_logit(names, twin)
-    if preprocessing := getattr(model, "preprocessing", None):
-        description["preprocessing"] = dataclasses.asdict(preprocessing)
-    container.write(path, description, model.state_dict() | heads)
+    data, digests = describe_data(model)
+    container.write(path, description | data, model.state_dict() | heads | digests)
 
 
 def load(path_or_name: PathLike) -> Any:
@@ -61,13 +60,12 @@ def load(path_or_name: PathLike) -> Any:
     if description.get("kind") == "checkpoint":
         raise ValueError(f"{path} is a training checkpoint; finish the run with train --resume")
     try:
-        prune = take_pruning(description, tensors)
+        prune, data = take_pruning(description, tensors), take_data(description, tensors)
         with WithinTheFile(tensors):
             model = _build(description, tensors)
         check_runs(model.eval(), description.get("class_names"))
         prune(model)
-        if "preprocessing" in description:
-            model.preprocessing = Preprocessing(**with_tuples(description["preprocessing"]))  # type: ignore[assignment]
+        vars(model).update(data)
     except Refused as error:
         raise ValueError(f"{path} {error}; save it again") from None
     except MemoryError:

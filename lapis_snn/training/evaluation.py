@@ -113,7 +113,7 @@ class Part(Split):
     def __init__(self, whole: Split, indices: Tensor) -> None:
         super().__init__(whole.classes, whole.labels[indices].numpy(), whole.shape)
         self.kind, self._whole, self._indices = whole.kind, whole, indices.tolist()
-        self.mirrored_labels = whole.mirrored_labels
+        self.mirrored_labels, self.preprocessing = whole.mirrored_labels, whole.preprocessing
 
     def _sample(self, index: int) -> Tensor:
         return self._whole[self._indices[index]][0]

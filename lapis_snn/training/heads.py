@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import QuantizedLinear, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
@@ -116,8 +117,9 @@ def fitted_to_classes(qnn: QuantizedNetwork, split: Split, progress: bool) -> Qu
     if head.scaled_input:
         head.input_gains.copy_(old.input_gains)  # type: ignore[arg-type]
     fit_head(head, features, labels)
-    network = QuantizedNetwork([*layers, Layer(name, head, (layers[-1].name,))], split.classes)
-    network.preprocessing = qnn.preprocessing
+    network = QuantizedNetwork([*layers, Layer(name, head, (layers[-1].name,))])
+    carry_over(qnn, network)
+    network.class_names = split.classes
     return network.to(device_of(qnn)).eval()
 
 

@@ -17,6 +17,7 @@ from lapis_snn.common.copies import copy_of
 from lapis_snn.common.files import PathLike, check_writable, claiming
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.datasets import Split
+from lapis_snn.datasets.model_data import remember_data
 from lapis_snn.faults import inject
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
@@ -112,6 +113,7 @@ def train(
             run.history.append(record | {"seconds": time.perf_counter() - began})
             _report(run, recipe, path)
     model.load_state_dict(result.state_dict())
+    remember_data(model, split)
     model.eval()
     return run.history
 
