@@ -6,6 +6,7 @@ example, shapes are ordinary numbers, and tracing goes on past a fault to find t
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from lapis_snn.nn.signature import outline
 
 DATA_DEPENDENT = "its control flow, or a number in it, depends on the data"
 
+# torch.fx patches nn.Module for the whole process, and two tracers would restore each other's.
+_TRACING = threading.RLock()
 # What may be asked of a tensor without looking at its values.
 _QUERIES = {"size", "dim", "ndimension", "numel", "is_floating_point", "is_contiguous"}
 # For each of these operations, the argument that only lends its shape, type or device.
@@ -85,7 +88,7 @@ def record(model: nn.Module, example: Inputs, leaves: Collection[type[nn.Module]
         returns.append(outline(result, lambda x: x.node if isinstance(x, _Traced) else False))
 
     # Tensors made for inference do not count their changes, by which in-place work is seen.
-    with torch.inference_mode(False), torch.no_grad(), _nothing_wrapped():
+    with _TRACING, torch.inference_mode(False), torch.no_grad(), _nothing_wrapped():
         *nodes, _ = recorder.trace(run).nodes
     return Recording(nodes, inputs, returns[0], recorder.faults, recorder.called)
 
@@ -129,7 +132,8 @@ for _type in (bool, int, float):
 
 class _Recorder(fx.Tracer):
     def __init__(self, model: nn.Module, leaves: Collection[type[nn.Module]]) -> None:
-        super().__init__()
+        # Left to itself, fx patches math, and numba, if first imported meanwhile, keeps the patch.
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self.leaves = leaves
         self.paths = {module: path for path, module in model.named_modules()}
         self.places = [Place("", model)]
