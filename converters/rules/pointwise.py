@@ -1,6 +1,7 @@
 """GELU and its kin become neurons with ladders of thresholds."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ _ELEMENTWISE = {
 }
 # How many operations before its last a written-out function may begin.
 _FARTHEST = 24
+# From here on, a softplus jumps by less than a fifth of a percent.
+_SMOOTH_THRESHOLD = 5
 
 
 @translates("abs hardsigmoid hardswish mish selu sigmoid silu softsign square tanh")
@@ -60,6 +63,11 @@ def _leaky(node: Node, input: Node, negative_slope: float = 0.01, inplace: bool 
 @translates("softplus")
 def _softplus(node: Node, input: Node, beta: float = 1.0, threshold: float = 20.0) -> Call:
     expect(beta > 0, "its beta must be positive")
+    expect(
+        threshold >= _SMOOTH_THRESHOLD,
+        f"softplus jumps down at its threshold of {threshold}, which no neuron can follow; "
+        f"it must be at least {_SMOOTH_THRESHOLD}",
+    )
     return Call(Pointwise("softplus", [beta, threshold]), [input])
 
 
@@ -141,11 +149,9 @@ def _ladders(
 ) -> tuple[Tensor, Tensor]:
     """The membranes in ``-bound..bound`` from which on, and up to which, each level is reached."""
     levels, unit = torch.broadcast_tensors(levels, unit)
-    near_zero = torch.linspace(-16, 16, 2**15 + 1, dtype=torch.float64)
-    values = function(near_zero)
-    falls = values[0] > values.min() + 1e-9
-    turn = (near_zero[values.argmin()] / unit).round().clamp(-bound, bound)
-    turn = turn if falls else torch.full_like(unit, -bound)
+    least = function.turn()
+    falls = least is not None
+    turn = ((-math.inf if least is None else least) / unit).round().clamp(-bound, bound)
 
     upper = _first(lambda v: function(v * unit) >= levels, turn, bound)
     # Below its turn, the function never rises above its value at the far end.

@@ -42,10 +42,10 @@ def _interpolate(
     expect(axes in (1, 2), "it has more than two spatial axes")
     expect_channels(input, axes)
     old, new = input.meta["shape"][2:], node.meta["shape"][2:]
-    if mode == "area":
+    if mode == "area" and scale_factor is None:
         return adaptive_average_pool(node, input, new)
     whole = not any(b % a for a, b in zip(old, new, strict=True))
-    if recompute_scale_factor or (size is not None and _is_another_tensors(node, new)):
+    if (recompute_scale_factor and mode != "area") or (size and _is_another_tensors(node, new)):
         scale_factor = [b // a for a, b in zip(old, new, strict=True)] if whole else None
     factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * axes
     target = {"size": per_axis(new, axes)} if scale_factor is None else {"factors": factors}
@@ -66,8 +66,9 @@ def _resampled(layer: wiring.Resample, shape: Shape, x: Form) -> Form:
 
 @lowers({wiring.Resample: "mode align_corners antialias size factors"}, gives=_resampled)
 def _resample(builder: Builder, name: str, layer: wiring.Resample, x: Signal) -> Signal:
-    for axis in range(2, len(x.shape) + 1):
-        shares = _shares(layer, axis, x.shape)
+    shape = x.shape
+    for axis in range(2, len(shape) + 1):
+        shares = _shares(layer, axis, shape)
         if layer.mode.startswith("nearest"):
             take = holding(wiring.Take(axis, len(shares)), indices=shares.argmax(1))
             x = move(builder, name, take, x)

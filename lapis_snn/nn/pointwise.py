@@ -45,11 +45,17 @@ class Pointwise(ByValue, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return FUNCTIONS[self.function](x, *self.arguments)
 
+    def turn(self) -> float | None:
+        """Where it is least, if it falls at first. That may be at any scale, as a swish's is."""
+        sizes = torch.logspace(-8, 8, 2**15, dtype=torch.float64, device="cpu")
+        places = torch.cat([-sizes.flip(0), sizes.new_zeros(1), sizes])
+        values = self(places)
+        return places[values.argmin()].item() if values[0] > values.min() + 1e-9 else None
+
     def limits(self) -> tuple[float, float]:
         """The least and the largest value that it can give."""
         far = torch.tensor([-1e30, 1e30], dtype=torch.float64, device="cpu")
-        near = torch.linspace(-16, 16, 2**12 + 1, dtype=torch.float64, device="cpu")
-        low, high = self(torch.cat([far, near])).aminmax()
+        low, high = self(torch.cat([far, far.new_tensor([self.turn() or 0.0])])).aminmax()
         return low.item() if low > -1e20 else -math.inf, high.item() if high < 1e20 else math.inf
 
     def extra_repr(self) -> str:

@@ -48,6 +48,9 @@ FUNCTIONS = {
     "cat": lambda x: torch.cat([x.relu(), x, (3 * x).relu()], dim=-2),
     "sums": lambda x: sum([x, x.relu(), torch.add(x, x, alpha=2)]),
     "constants": lambda x: (1 - (x - SHIFT) / (SHIFT + 1)) * 0.1 + (SHIFT - -x) + SHIFT * x,
+    "a flat swish": lambda x: (lambda y: y * torch.sigmoid(0.05 * y))(60 * x - 20),
+    "down by 0.6": lambda x: F.interpolate(x[..., :3, :], scale_factor=0.6, mode="bilinear"),
+    "area": lambda x: F.interpolate(x.relu(), scale_factor=0.6, mode="area"),
     "dropout": lambda x: F.dropout2d(F.dropout(x.float(), 0.2, False), training=False),
 }
 

@@ -44,6 +44,10 @@ def test_one_error_lists_every_fault_by_path_before_calibration():
     assert "1 (Apply): its control flow" in str(caught.value)
 
 
+def test_a_softplus_that_jumps_is_refused():
+    assert "jumps down at its threshold of 1" in refusal(nn.Softplus(threshold=1))
+
+
 def overwritten(x):
     x[:, 0] = 0
     return x
