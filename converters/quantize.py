@@ -32,7 +32,7 @@ from lapis_snn.converters.passes.fit_attention import KINDS, SHIFTS
 from lapis_snn.converters.passes.insert_quantizers import Neurons, insert_quantizers
 from lapis_snn.converters.passes.sample import checked_batches, keep_samples, spread
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
-from lapis_snn.datasets.model_data import carry_over
+from lapis_snn.datasets.model_data import AnyPreprocessing, carry_over, check_preprocessing
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.functional.coding import MAX_WINDOW, check_window
 from lapis_snn.graph.runner import FrozenNetwork
@@ -60,6 +60,7 @@ def quantize(
     attention_width: int = 3,
     normalize: str = "exact",
     layer_windows: Mapping[str, int] | None = None,
+    preprocessing: AnyPreprocessing | None = None,
 ) -> QuantizedNetwork:
     """Post-training quantisation: turn a float network into a QNN, ready to fine-tune and freeze.
 
@@ -81,6 +82,8 @@ def quantize(
             follow the dot product more closely, and cost more synapses.
         normalize: Of that attention, ``"exact"`` or ``"pow2"``.
         layer_windows: Other windows for some layers, by their names in the QNN.
+        preprocessing: How a file becomes a sample like those of ``batches``. The QNN keeps it for
+            the commands, which otherwise give it pixels in 0..1.
 
     Returns:
         The QNN in evaluation mode, on the model's device.
@@ -124,6 +127,8 @@ def quantize(
         example = to_device(take_samples(first, slice(3)), device)
         network = float_layers(model, example).requires_grad_(False)
         shapes = shapes_of(network, example)
+        if preprocessing is not None:
+            check_preprocessing(preprocessing, shapes[network.layers[0].name])
         placement = insert_quantizers(network, shapes, window_of, weight_bits)
         _check_layer_names(windows, placement.network)
 
@@ -138,6 +143,7 @@ def quantize(
             qnn = calibrate(placement, samples, widest, settings).eval()
         _warn_of_a_loss(network, qnn, samples, widest)
         carry_over(model, qnn)
+        qnn.preprocessing = preprocessing or qnn.preprocessing
         return qnn.requires_grad_()
 
 

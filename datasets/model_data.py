@@ -1,11 +1,14 @@
 """What a model knows about its data. Every form of the model, and its file, keeps this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing
 from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.datasets.split import Split
+
+AnyPreprocessing = Preprocessing | EventPreprocessing
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,10 +25,24 @@ class TrainingSamples:
     by_position: bool = False
 
 
-def preprocessing_of(model: object) -> Preprocessing | EventPreprocessing | None:
+def preprocessing_of(model: object) -> AnyPreprocessing | None:
     """A user's own model may have a layer of that name."""
     found = getattr(model, "preprocessing", None)
-    return found if isinstance(found, Preprocessing | EventPreprocessing) else None
+    return found if isinstance(found, AnyPreprocessing) else None
+
+
+def check_preprocessing(preprocessing: object, input_shape: Sequence[int]) -> None:
+    """Refuse anything but a preprocessing that gives samples of ``input_shape``."""
+    if not isinstance(preprocessing, AnyPreprocessing):
+        raise ValueError(
+            "preprocessing must be a Preprocessing or an EventPreprocessing of lapis_snn.datasets, "
+            f"got {type(preprocessing).__name__}; a file cannot hold other code"
+        )
+    if tuple(preprocessing.shape) != tuple(input_shape):
+        raise ValueError(
+            f"preprocessing gives samples shaped {list(preprocessing.shape)}, but the model takes "
+            f"{list(input_shape)}; give it that shape, or let the model reshape its input"
+        )
 
 
 def carry_over(source: object, target: Any) -> None:

@@ -4,7 +4,8 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 Shape = tuple[int, int, int]
+
+
+class Identity(NamedTuple):
+    """What a sample is recognised by: digests of its file and of its content, where it has them."""
+
+    digests: tuple[int, ...] = ()
+    path: Path | None = None
 
 
 class Split(Dataset[tuple[Tensor, int]], ABC):
@@ -50,6 +58,9 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
 
     @abstractmethod
     def _sample(self, index: int) -> Tensor: ...
+
+    def _identity(self, index: int) -> Identity:
+        return Identity()
 
     def _fingerprint(self) -> object:
         """Plain values that tell these samples from others. By default 32 of them are read."""

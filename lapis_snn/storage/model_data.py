@@ -7,17 +7,29 @@ import torch
 from torch import Tensor
 
 from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing
-from lapis_snn.datasets.model_data import TrainingSamples, preprocessing_of
+from lapis_snn.datasets.model_data import (
+    AnyPreprocessing,
+    TrainingSamples,
+    check_preprocessing,
+    preprocessing_of,
+)
 from lapis_snn.datasets.preprocessing import Preprocessing
+from lapis_snn.graph import Encode
+from lapis_snn.nn import InputQuantizer
 from lapis_snn.storage.layers import with_tuples
 
 _PREPROCESSINGS = {"preprocessing": Preprocessing, "event_preprocessing": EventPreprocessing}
 _DIGESTS = "trained_on.digests"
 
 
-def describe_data(model: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def describe_data(
+    model: Any, preprocessing: AnyPreprocessing | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Keys for the description, and tensors to store beside the weights."""
-    preprocessing, samples = preprocessing_of(model), getattr(model, "trained_on", None)
+    if preprocessing is not None:
+        entry = next((x for x in model.modules() if isinstance(x, Encode | InputQuantizer)), None)
+        check_preprocessing(preprocessing, entry.shape if entry else ())
+    preprocessing, samples = preprocessing or preprocessing_of(model), model.trained_on
     description: dict[str, Any] = {
         key: dataclasses.asdict(preprocessing)  # type: ignore[arg-type]
         for key, kind in _PREPROCESSINGS.items()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.files import PathLike, as_path
+from lapis_snn.datasets.model_data import AnyPreprocessing
 from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.models.vit import Architecture, LapisViT
@@ -26,16 +27,25 @@ _FROZEN = {"integer": IntegerNetwork, "spiking": SpikingNetwork}
 _SHIPPED = Path(__file__).parent.parent / "models"
 
 
-def save(model: nn.Module, path: PathLike) -> None:
+def save(
+    model: nn.Module, path: PathLike, *, preprocessing: AnyPreprocessing | None = None
+) -> None:
     """Write a QNN, integer network or SNN to one safetensors file.
 
     The file holds no code and no import path. If `apply_uncert` is on the model, it is on the
     loaded one too. If writing fails, an older file stays as it was.
+
+    ``preprocessing`` tells the commands how a file becomes an input, in place of the model's own.
     """
-    save_with_notes(model, path, {})
+    save_with_notes(model, path, {}, preprocessing)
 
 
-def save_with_notes(model: nn.Module, path: PathLike, notes: dict[str, Any]) -> None:
+def save_with_notes(
+    model: nn.Module,
+    path: PathLike,
+    notes: dict[str, Any],
+    preprocessing: AnyPreprocessing | None = None,
+) -> None:
     """`save`, with further keys in the description, which `load` passes over."""
     pruning, heads = describe_pruning(model)
     description = notes | _describe(model) | pruning
@@ -45,7 +55,7 @@ def save_with_notes(model: nn.Module, path: PathLike, notes: dict[str, Any]) -> 
         _check_comes_back(model, twin)
     names = getattr(model, "class_names", None)
     description["class_names"] = None if names is None else _one_name_a_logit(names, twin)
-    data, digests = describe_data(model)
+    data, digests = describe_data(model, preprocessing)
     container.write(path, description | data, model.state_dict() | heads | digests)
 
 

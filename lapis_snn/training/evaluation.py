@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from lapis_snn.datasets import Split
+from lapis_snn.datasets.split import Identity, Split
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.training import processes
@@ -117,6 +117,9 @@ class Part(Split):
 
     def _sample(self, index: int) -> Tensor:
         return self._whole[self._indices[index]][0]
+
+    def _identity(self, index: int) -> Identity:
+        return self._whole._identity(self._indices[index])
 
     def _fingerprint(self) -> object:
         return self._whole._fingerprint(), self._indices
