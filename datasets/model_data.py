@@ -1,6 +1,6 @@
 """What a model knows about its data. Every form of the model, and its file, keeps this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +45,31 @@ def check_preprocessing(preprocessing: object, input_shape: Sequence[int]) -> No
         )
 
 
+def names_in_order(names: Iterable[object] | Mapping[Any, Any]) -> list[str]:
+    """Class names as a list, also from a dict of index and name, either way round.
+
+    >>> names_in_order({"1": "dog", "0": "cat"}), names_in_order({"dog": 1, "cat": 0})
+    (['cat', 'dog'], ['cat', 'dog'])
+    """
+    if not isinstance(names, Mapping):
+        return [str(name) for name in names]
+    indices = [str(index) for index in range(len(names))]
+    readings = [{str(k): v for k, v in names.items()}, {str(v): k for k, v in names.items()}]
+    if all(isinstance(value, int) for value in names.values()):
+        readings.reverse()
+    for by_index in readings:
+        if by_index.keys() == set(indices):
+            return [str(by_index[index]) for index in indices]
+    raise ValueError(
+        f"a dict of {len(names)} class names must number them 0 to {len(names) - 1}; give a list "
+        "with a name for each logit"
+    )
+
+
 def carry_over(source: object, target: Any) -> None:
     """Give another form of a model its class names, preprocessing and training samples."""
-    target.class_names = getattr(source, "class_names", None)
+    names = getattr(source, "class_names", None)
+    target.class_names = None if names is None else names_in_order(names)
     target.preprocessing = preprocessing_of(source)
     target.trained_on = getattr(source, "trained_on", None)
 

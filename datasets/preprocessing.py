@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.images import Framing, check_image_shape, common_whites, read_pixels
-from lapis_snn.datasets.split import Shape, Split
+from lapis_snn.datasets.split import Identity, Shape, Split
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Preprocessed(Split):
     def __init__(self, images: Split, preprocessing: Preprocessing) -> None:
         super().__init__(images.classes, images.labels.numpy(), preprocessing.shape)
         self._images, self._preprocessing = images, preprocessing
+        self.preprocessing, self.drawn = preprocessing, images.drawn
+
+    def _identity(self, index: int) -> Identity:
+        return self._images._identity(index)
 
     def _sample(self, index: int) -> Tensor:
         return self._preprocessing.normalize(self._images[index][0])

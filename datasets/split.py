@@ -32,12 +32,14 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
         shape: ``(C, H, W)``.
         kind: ``"images"``, which lie in 0..1, or ``"events"``, which are counts.
         mirrored_labels: What each label becomes in a left-right flip, if any of them changes.
-        preprocessing: How a recording became a sample. Training gives it to the model.
+        preprocessing: How a file became a sample. Training gives it to the model.
+        drawn: Whether the test part was drawn from a folder that has none of its own.
     """
 
     kind: Literal["images", "events"] = "images"
     mirrored_labels: tuple[int, ...] | None = None
     preprocessing: Any = None
+    drawn = False
 
     def __init__(self, classes: Sequence[str], labels: ArrayLike, shape: Shape) -> None:
         self.classes = list(classes)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lapis_snn.common.extras import require
 from lapis_snn.common.files import as_path
+from lapis_snn.datasets.model_data import names_in_order
 from lapis_snn.datasets.preprocessing import Preprocessing
 
 _PREFIXES = ("hf:", "timm:")
@@ -66,7 +67,8 @@ def _from_timm(timm: Any, source: str) -> nn.Module:
         stretch=data["crop_mode"] == "squash",
         interpolation=data["interpolation"],
     )
-    model.class_names = model.pretrained_cfg.get("label_names")
+    names = model.pretrained_cfg.get("label_names")
+    model.class_names = names_in_order(names) if names else None
     if model.class_names is None and (subset := timm.data.infer_imagenet_subset(model)):
         describe = timm.data.ImageNetInfo(subset).index_to_description
         model.class_names = [describe(index) for index in range(model.num_classes)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.files import PathLike, as_path
-from lapis_snn.datasets.model_data import AnyPreprocessing
+from lapis_snn.datasets.model_data import AnyPreprocessing, names_in_order
 from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.models.vit import Architecture, LapisViT
@@ -125,7 +125,7 @@ def _describe(model: nn.Module) -> dict[str, Any]:
 
 
 def _one_name_a_logit(given: Iterable[object], model: Any) -> list[str]:
-    names = [str(name) for name in given]
+    names = names_in_order(given)
     logits = count_logits(model)
     if len(names) != logits:
         raise ValueError(
