@@ -23,15 +23,12 @@ from lapis_snn.common.batches import (
 )
 from lapis_snn.common.copies import copy_of
 from lapis_snn.converters.comparison import Comparison
-from lapis_snn.converters.float_layers import float_layers
+from lapis_snn.converters.float_layers import as_layers
 from lapis_snn.converters.frontend.prepare import unwrapped
-from lapis_snn.converters.verify import as_integer_value
-from lapis_snn.graph import SpikingNetwork
+from lapis_snn.graph import Node
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.running import device_of
-from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
-from lapis_snn.uncert import find_handle
 
 # Every layer of the reference is held for one piece, of about this many input values.
 _VALUES_AT_ONCE = 2**18
@@ -111,18 +108,14 @@ class _Form:
         self.raw, self.device = raw, device_of(model)
         self.results: list[Tensor] = []
         self.sources: dict[str, tuple[str, ...]] = {}
-        if not isinstance(model, FrozenNetwork) and any(x.training for x in model.modules()):
+        if any(x.training for x in model.modules()):
             model = copy_of(model).eval()
         self.dtype = next((x.dtype for x in model.parameters()), torch.float32)
-        if not isinstance(model, FrozenNetwork | QuantizedNetwork) and not find_handle(model):
-            # A model that cannot be traced is still compared by its results.
-            with contextlib.suppress(ValueError):
-                model = float_layers(model, self._fitted(example))
         self.model: Any = model
-        if isinstance(model, FrozenNetwork):
-            self.sources = {node.name: node.inputs for node in model}
-        elif isinstance(model, QuantizedNetwork):
-            self.sources = {name: inputs for name, _, inputs in model.running}
+        # A model that cannot be traced is still compared by its results.
+        with contextlib.suppress(ValueError):
+            self.model = as_layers(model, self._fitted(example))
+            self.sources = {layer.name: layer.inputs for layer in self.model}
 
     def run(self, x: Inputs) -> Iterator[_Value]:
         x = self._fitted(x)
@@ -131,13 +124,11 @@ class _Form:
             return
         signature, outputs = self.model.signature, {}
         inputs = {name: f".{at}" for at, name in enumerate(signature.inputs.values())}
-        for layer, value in self.model.trace(x):
-            name = layer if isinstance(layer, str) else layer.name
+        for layer, output in self.model.trace(x):
+            name, value = layer.name, self.model.decoded(layer, output)
             if name in signature.outputs:
                 outputs[name] = value
-            if not isinstance(layer, str):
-                if isinstance(self.model, SpikingNetwork):
-                    value = as_integer_value(layer, value)
+            if isinstance(layer, Node):
                 if layer.grid is not None:
                     scale, zero_point = (torch.tensor(x, device=value.device) for x in layer.grid)
                     value = (value - zero_point.float()) * scale

@@ -1,5 +1,7 @@
 """A model as the list of float layers that `quantize` works on, and that `compare` names."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -17,7 +19,7 @@ from lapis_snn.converters.passes.fold_norms import fold_norms
 from lapis_snn.converters.passes.match_attention import match_attention
 from lapis_snn.converters.rules import own_layers
 from lapis_snn.converters.rules.rule import Shape
-from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.network import Network, QuantizedNetwork, is_listed
 from lapis_snn.nn.signature import tensors_in
 
 # The trace is made on three samples and checked on two, so a batch size that it kept shows.
@@ -49,9 +51,14 @@ def float_layers(model: nn.Module, batch: Inputs) -> QuantizedNetwork:
     return network
 
 
-def shapes_of(network: QuantizedNetwork, batch: Inputs) -> dict[str, Shape]:
+def as_layers(model: nn.Module, batch: Inputs) -> Network[Any]:
+    """Any form of a network as named layers. A float model is traced."""
+    return model if is_listed(model) else float_layers(model, batch)
+
+
+def shapes_of(network: Network[Any], batch: Inputs) -> dict[str, Shape]:
     """The shape of one sample at each layer."""
-    return {name: tuple(x.shape[1:]) for name, x in network.trace(_repeated(batch, 1))}
+    return {layer.name: tuple(x.shape[1:]) for layer, x in network.trace(_repeated(batch, 1))}
 
 
 def _repeated(batch: Inputs, samples: int) -> Inputs:

@@ -38,3 +38,8 @@ def run_example(name, *arguments):
     script = ROOT / "examples" / name
     with mock.patch.object(sys, "argv", [str(script), *map(str, arguments)]):
         return runpy.run_path(str(script), run_name="__main__")
+
+
+def outputs(network, x):
+    """What each layer of a network gives, by its name."""
+    return {layer.name: value for layer, value in network.trace(x)}

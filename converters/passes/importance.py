@@ -24,7 +24,7 @@ def measure_importance(
     for piece in pieces:
         with torch.enable_grad():
             values = {}
-            for name, x in network.trace(map_tensors(torch.clone, piece)):
+            for (name, _, _), x in network.trace(map_tensors(torch.clone, piece)):
                 if name in names or name in outputs:
                     values[name] = x.requires_grad_()
             signs = [torch.randn(values[k].shape, generator=random).sign() for k in outputs]

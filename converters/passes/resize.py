@@ -17,7 +17,7 @@ from lapis_snn.nn.network import Layer, QuantizedNetwork
 def resized(network: QuantizedNetwork, input_shape: Sequence[int]) -> QuantizedNetwork:
     """Run an empty sample of each size through the layers, and refit those that state a size."""
     shape = _checked(network, input_shape)
-    old = {name: tuple(x.shape[1:]) for name, x in network.trace(network.example(1))}
+    old = {layer.name: tuple(x.shape[1:]) for layer, x in network.trace(network.example(1))}
     # The model may have worked these out from the size, which holds while strides divide alike.
     derived = any(isinstance(x, wiring.Pad | wiring.Resample) for x in network.steps)
     new: dict[str, Shape] = {}

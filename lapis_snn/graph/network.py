@@ -1,38 +1,34 @@
-"""A list of nodes, and what follows from the list alone: its inputs, its outputs and its timing."""
+"""A network of integer nodes: its inputs, its timing, and how a batch goes through it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.common.batches import Inputs, split_samples
+from lapis_snn.common.batches import Inputs, nan_samples, split_samples
 from lapis_snn.graph.node import Node
+from lapis_snn.graph.nodes.attention import Affinities, Mixing
+from lapis_snn.graph.nodes.masked import Masked
 from lapis_snn.graph.nodes.text import Tokens
+from lapis_snn.nn.network import Network
 from lapis_snn.nn.quantizers import check_batch
 from lapis_snn.nn.signature import Signature
+from lapis_snn.ops.backends import without_autocast
+
+Form = TypeVar("Form", bound="FrozenNetwork")
 
 # A batch runs in pieces whose widest layer holds about this many values.
 _VALUES_AT_ONCE = 2**22
+_PAIRS_AT_ONCE = 2**20
+_FEWEST_QUERIES = 32
 
 
-class NodeList(nn.Module):
-    """Named nodes in running order.
+class FrozenNetwork(Network[Node]):
+    """Named nodes in running order; ``network[name]`` finds one. `Node` says what each gives."""
 
-    Attributes:
-        nodes: The nodes; ``network[name]`` finds one.
-        class_names: The name of each logit, if known.
-        signature: Which nodes read the inputs and give the results. By default the first reads
-            one tensor, and the last gives one.
-        preprocessing: How a photograph or a recording becomes an input, if known.
-        trained_on: Digests of the training samples, if known.
-        detour: While `apply_uncert` is on the network, the nodes that run in place of ``nodes``.
-    """
-
-    detour: list[Node] | None = None
-    preprocessing: Any = None
-    trained_on: Any = None
+    detour = None
 
     def __init__(
         self,
@@ -42,6 +38,7 @@ class NodeList(nn.Module):
     ) -> None:
         super().__init__()
         self.nodes = nn.ModuleList(nodes)
+        self.eval()
         self.class_names = class_names
         seen: set[str] = set()
         for node in self:
@@ -53,20 +50,19 @@ class NodeList(nn.Module):
             signature or getattr(nodes, "signature", None),
         )
 
-    def __iter__(self) -> Iterator[Node]:
-        return iter(self.detour or self.nodes)  # type: ignore[arg-type]
+    @classmethod
+    def of(cls: type[Form], network: object) -> Form:
+        """An integer network or an SNN in this form. The two share their nodes."""
+        if not isinstance(network, FrozenNetwork):
+            raise ValueError(
+                f"expected a converted network, got {type(network).__name__}; "
+                "for a QNN, pass to_snn(freeze(qnn))"
+            )
+        return network if isinstance(network, cls) else cls(network, network.class_names)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """``.to()`` also moves what only the detour holds."""
-        for node in self.detour or ():
-            node._apply(fn)
-        return super()._apply(fn, recurse)
-
-    def __getitem__(self, name: str) -> Node:
-        for node in self:
-            if node.name == name:
-                return node
-        raise KeyError(f"there is no node {name!r}; print the network to see the names")
+    @property
+    def own_layers(self) -> list[Node]:
+        return list(self.nodes)  # type: ignore[arg-type]
 
     @property
     def window(self) -> int:
@@ -106,7 +102,6 @@ class NodeList(nn.Module):
         return steps
 
     def checked_inputs(self, x: Inputs) -> dict[str, Tensor]:
-        """The batch that each input node reads, by the node's name."""
         inputs = self.signature.by_layer(x)
         for name, batch in inputs.items():
             if isinstance(node := self[name], Tokens):
@@ -120,3 +115,52 @@ class NodeList(nn.Module):
         self.checked_inputs(x)
         widest = max(node.neurons * (node.window if node.kind == "counts" else 1) for node in self)
         return split_samples(x, max(1, _VALUES_AT_ONCE // widest))
+
+    def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
+        """The logits in the float model's units. A sample that holds a NaN gets NaN."""
+        results: dict[str, list[Tensor]] = {name: [] for name in self.signature.outputs}
+        fused = self._fused()
+        for piece in self.pieces(self.signature.gather(x, others, named)):
+            spoiled = nan_samples(piece)
+            for node, value in self._walk(piece, fused):
+                if node.name in results:
+                    value[spoiled] = torch.nan
+                    results[node.name].append(value)
+        return self.signature.result({name: torch.cat(parts) for name, parts in results.items()})
+
+    def _fused(self) -> dict[str, Node]:
+        """The affinities that hold many pairs, and that only their own mixing reads."""
+        read_otherwise = {
+            name for node in self if not isinstance(node, Mixing) for name in node.inputs
+        }
+        return {
+            node.name: node
+            for node in self
+            # A bias or a mask is stated for all the queries at once.
+            if isinstance(node, Affinities)
+            and not isinstance(node, Masked)
+            and node.neurons > _PAIRS_AT_ONCE
+            and node.name not in read_otherwise
+        }
+
+    def _run(self, layer: Node, inputs: list[Tensor], fused: Mapping[str, Node]) -> Tensor:
+        # For each node anew: held across a yield, it would also change the caller's code.
+        with without_autocast(inputs[0].device):
+            if not layer.inputs:
+                return self._compute(layer, inputs[0].detach())
+            source: Any = fused.get(layer.inputs[0])
+            if isinstance(source, Affinities):
+                return self._attend(source, layer, *inputs)
+            return source.into(layer, *inputs) if source else self._compute(layer, *inputs)
+
+    def _attend(self, affinities: Node, mixing: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """A few queries at a time, so that memory is linear in the tokens."""
+        queries = max(
+            _FEWEST_QUERIES, _PAIRS_AT_ONCE // max(1, len(k) * affinities.shape[0] * k.shape[1])
+        )
+        parts = (self._compute(affinities, some, k) for some in q.split(queries, 1))
+        return torch.cat([self._compute(mixing, part, v) for part in parts], 1)
+
+    def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
+        """One node's output, on codes or on spikes."""
+        raise NotImplementedError

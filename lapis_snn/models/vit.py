@@ -3,7 +3,6 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,10 @@ from lapis_snn.nn import (
     QuantizedLinear,
     Quantizer,
 )
+from lapis_snn.nn.network import Layer, Network
+from lapis_snn.nn.signature import Signature
 from lapis_snn.nn.tokens import Projection
-from lapis_snn.nn.wiring import Mean, Offset, Permute, Reshape
+from lapis_snn.nn.wiring import Add, Mean, Offset, Permute, Reshape
 
 # dim, blocks, heads, hidden width, and convolutions a stem stage (0: one patch embedding)
 SIZES = {
@@ -30,6 +31,7 @@ SIZES = {
 _LARGEST_GRID = 14
 _NARROWEST_STAGE = 16
 _BRANCH_GAIN = 0.3
+_ADD = Add()
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,14 @@ class Block(nn.Module):
         return stream + self.mlp(stream)
 
 
-class LapisViT(nn.Module):
+class LapisViT(Network[Layer]):
     """Images ``[B, C, H, W]`` to logits ``[B, classes]``. Build one with `lapis_vit`."""
+
+    signature = Signature({"": "input"}, "head")
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        plan = self.architecture = architecture
+        plan = self._architecture = architecture
         tokens = math.prod(plan.grid)
         self.input = InputQuantizer((plan.channels, *plan.image_size), plan.window)
         self.stem = _convolutional_stem(plan) if plan.stage_depth else _patch_stem(plan)
@@ -106,17 +110,34 @@ class LapisViT(nn.Module):
         self.output_codes = Quantizer(plan.window)
         self.pool = Mean([1])
         self.head = _head(plan)
-        self.class_names: list[str] | None = None
-        self.preprocessing: Any = None
-        self.trained_on: Any = None
 
-    def forward(self, images: Tensor) -> Tensor:
+    @property
+    def architecture(self) -> Architecture:
+        """With the window that it has now, which `distill` may have shortened."""
+        window = getattr(self.output_codes, "window", self._architecture.window)
+        return replace(self._architecture, window=window)
+
+    @property
+    def own_layers(self) -> list[Layer]:
+        layers = [Layer("input", self.input, ())]
+        for name in ("stem", "tokens", "blocks", "output_codes", "pool", "head"):
+            _append(layers, name, getattr(self, name))
+        return layers
+
+    @property
+    def runs_its_layers(self) -> bool:
+        """Only where it must: hooks and activation checkpointing want whole blocks to be called."""
+        return bool(self._pass or self._layer_hooks)
+
+    def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
+        if self.runs_its_layers:
+            return super().forward(images)
         stream = self.blocks(self.tokens(self.stem(self.input(images))))
         return self.head(self.pool(self.output_codes(stream)))
 
     def replace_head(self, classes: int) -> None:
         """Put an untrained head for ``classes`` in place, to fine-tune on another task."""
-        self.architecture = replace(self.architecture, classes=check_count("classes", classes))
+        self._architecture = replace(self.architecture, classes=check_count("classes", classes))
         self.head = _head(self.architecture).to(self.output_codes.log_step)
         self.class_names = None
 
@@ -177,6 +198,21 @@ def lapis_vit(
         head,
     )
     return LapisViT(plan)
+
+
+def _append(layers: list[Layer], name: str, module: nn.Module) -> None:
+    """List what ``module`` does to the last layer's output, by the names that tracing gives."""
+    last = layers[-1].name
+    if type(module) is Block:
+        for branch, total in ("attention", "add"), ("mlp", "add_2"):
+            _append(layers, f"{name}.{branch}", getattr(module, branch))
+            layers.append(Layer(f"{name}.{total}", _ADD, (last, layers[-1].name)))
+            last = layers[-1].name
+    elif type(module) in (nn.Sequential, Projection) and name != "head":
+        for key, child in module._modules.items():
+            _append(layers, f"{name}.{key}", child)  # type: ignore[arg-type]
+    else:
+        layers.append(Layer(name, module, (last,)))
 
 
 def _head(plan: Architecture) -> nn.Module:

@@ -1,7 +1,8 @@
-"""A network as a plain list of layers, which needs none of its author's classes."""
+"""The one container of every form of a network: a list of named layers, run in order."""
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from lapis_snn.common.batches import Inputs
 from lapis_snn.nn.signature import Signature
 from lapis_snn.nn.text import Tokens
+
+#: A QNN's `Layer`, or a frozen network's `Node`. Each has a ``name`` and ``inputs``.
+Entry = TypeVar("Entry", bound=Any)
 
 
 class Layer(NamedTuple):
@@ -23,22 +27,134 @@ class Layer(NamedTuple):
         return self._replace(inputs=tuple(new if name == old else name for name in self.inputs))
 
 
-class QuantizedNetwork(nn.Module):
-    """Layers in running order.
+class Network(nn.Module, Generic[Entry]):
+    """A traced float model, a QNN, an integer network or an SNN.
 
     Attributes:
-        layers: Each with its name and inputs; ``network[name]`` finds a module.
+        signature: Which layers read the inputs and give the results.
         class_names: The name of each logit, if known.
-        signature: Which layers read the inputs and give the results. By default the first reads
-            one tensor, and the last gives one.
         preprocessing: How a photograph or a recording becomes an input, if known.
         trained_on: Digests of the training samples, if known.
-        detour: While `apply_uncert` is on the network, the layers that run in place of ``layers``.
     """
 
-    detour: list[Layer] | None = None
+    signature: Signature
+    class_names: list[str] | None = None
     preprocessing: Any = None
     trained_on: Any = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._layer_hooks: list[Callable[[Entry, Tensor], Tensor]] = []
+        self.rewrite(None)
+        self.register_load_state_dict_post_hook(Network._forget_rewritten)
+
+    @property
+    def own_layers(self) -> list[Entry]:
+        """The layers that its ``state_dict`` and its file hold."""
+        raise NotImplementedError
+
+    @property
+    def layers(self) -> list[Entry]:
+        """The layers that run, in order: its own, or what a pass makes of them."""
+        own = self.own_layers
+        if self._pass and own != self._rewritten[0]:
+            self._rewritten = own, self._pass(own)
+        return self._rewritten[1] if self._pass else own
+
+    def rewrite(self, layers_pass: Callable[[list[Entry]], list[Entry]] | None) -> None:
+        """Run ``layers_pass(own_layers)`` from now on. It is redone when those are replaced."""
+        self._pass = layers_pass
+        self._forget_rewritten()
+
+    def _forget_rewritten(self, *_: object) -> None:
+        self._rewritten: tuple[list[Entry], list[Entry]] = [], []
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._forget_rewritten()
+        return super()._apply(fn, recurse)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.layers)
+
+    def __getitem__(self, name: str) -> Any:
+        """The module of this name."""
+        for layer in self:
+            if layer.name == name:
+                return layer.module if isinstance(layer, Layer) else layer
+        raise KeyError(f"there is no layer {name!r}; print the network to see the names")
+
+    @property
+    def runs_its_layers(self) -> bool:
+        """Whether a call goes through `trace`, and not through a ``forward`` of its own."""
+        return True
+
+    def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
+        outputs, traced = (
+            self.signature.outputs,
+            self.trace(self.signature.gather(x, others, named)),
+        )
+        return self.signature.result({x.name: value for x, value in traced if x.name in outputs})
+
+    def trace(self, x: Inputs) -> Iterator[tuple[Entry, Tensor]]:
+        """Run the layers in order, and yield each with its output."""
+        return self._walk(x, {})
+
+    @contextmanager
+    def hooked(self, hook: Callable[[Entry, Tensor], Tensor]) -> Iterator[None]:
+        """Meanwhile each layer gives ``hook(layer, output)``, unless its reader is fused to it."""
+        self._layer_hooks.append(hook)
+        try:
+            yield
+        finally:
+            self._layer_hooks.remove(hook)
+
+    def checked_inputs(self, x: Inputs) -> dict[str, Tensor]:
+        """The batch that each input layer reads, by the layer's name."""
+        return self.signature.by_layer(x)
+
+    def decoded(self, layer: Entry, output: Tensor) -> Tensor:
+        """A traced output as numbers: an SNN's spikes become the integer network's codes."""
+        return output
+
+    def example(self, samples: int) -> dict[str, Tensor]:
+        """A QNN's batch of random inputs within the range of their codes; the same every time."""
+        random = torch.Generator().manual_seed(0)
+        batch = {}
+        for keyword, name in self.signature.inputs.items():
+            entry = self[name or self.layers[0].name]
+            if isinstance(entry, Tokens):
+                batch[keyword] = torch.zeros(
+                    samples, *entry.shape, dtype=torch.int64, device=next(self.parameters()).device
+                )
+                continue
+            scale, zero_point = entry.grid
+            codes = torch.randint(entry.window + 1, (samples, *entry.shape), generator=random)
+            batch[keyword] = (codes.to(scale) - zero_point) * scale
+        return batch
+
+    def _walk(self, x: Inputs, fused: Mapping[str, Entry]) -> Iterator[tuple[Entry, Tensor]]:
+        """The ``fused`` layers do not run alone: their reader gets their inputs, and runs both."""
+        batches = self.checked_inputs(x)
+        layers = [layer for layer in self.layers if layer.name not in fused]
+        reads = {layer.name: _read_by(layer, fused) for layer in layers}
+        last_reader = {source: name for name, sources in reads.items() for source in sources}
+        values: dict[str, Tensor] = {}
+        for layer in layers:
+            name = layer.name
+            inputs = [values[source] for source in reads[name]] or [batches[name]]
+            values[name] = self._run(layer, inputs, fused)
+            for hook in self._layer_hooks:
+                values[name] = hook(layer, values[name])
+            yield layer, values[name]
+            for source in {source for source in reads[name] if last_reader[source] == name}:
+                del values[source]
+
+    def _run(self, layer: Entry, inputs: list[Tensor], fused: Mapping[str, Entry]) -> Tensor:
+        return layer.module(*inputs)
+
+
+class QuantizedNetwork(Network[Layer]):
+    """A network of torch layers, which needs none of its author's classes."""
 
     def __init__(
         self,
@@ -55,58 +171,8 @@ class QuantizedNetwork(nn.Module):
         )
 
     @property
-    def layers(self) -> list[Layer]:
-        return [Layer(*row) for row in zip(self.names, self.steps, self.inputs, strict=True)]
-
-    @property
-    def running(self) -> list[Layer]:
-        """The layers that `trace` runs."""
-        return self.detour or self.layers
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """``.to()`` also moves what only the detour holds."""
-        for layer in self.detour or ():
-            layer.module._apply(fn)
-        return super()._apply(fn, recurse)
-
-    def __getitem__(self, name: str) -> nn.Module:
-        if name not in self.names:
-            raise KeyError(f"there is no layer {name!r}; print the network to see the names")
-        return self.steps[self.names.index(name)]
-
-    def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
-        outputs, values = (
-            self.signature.outputs,
-            self.trace(self.signature.gather(x, others, named)),
-        )
-        return self.signature.result({name: x for name, x in values if name in outputs})
-
-    def trace(self, x: Inputs) -> Iterator[tuple[str, Tensor]]:
-        """Run the layers in order, and yield each one's name with its output."""
-        layers, batches = self.running, self.signature.by_layer(x)
-        last_reader = {source: layer.name for layer in layers for source in layer.inputs}
-        values: dict[str, Tensor] = {}
-        for name, module, inputs in layers:
-            values[name] = module(*([values[source] for source in inputs] or [batches[name]]))
-            yield name, values[name]
-            for source in {source for source in inputs if last_reader[source] == name}:
-                del values[source]
-
-    def example(self, samples: int) -> dict[str, Tensor]:
-        """A batch of random inputs within the range of their codes; the same one every time."""
-        random = torch.Generator().manual_seed(0)
-        batch = {}
-        for keyword, name in self.signature.inputs.items():
-            entry: Any = self[name] if name else self.steps[0]
-            if isinstance(entry, Tokens):
-                batch[keyword] = torch.zeros(
-                    samples, *entry.shape, dtype=torch.int64, device=next(self.parameters()).device
-                )
-                continue
-            scale, zero_point = entry.grid
-            codes = torch.randint(entry.window + 1, (samples, *entry.shape), generator=random)
-            batch[keyword] = (codes.to(scale) - zero_point) * scale
-        return batch
+    def own_layers(self) -> list[Layer]:
+        return list(map(Layer, self.names, self.steps, self.inputs))
 
     def __repr__(self) -> str:
         lines = (
@@ -114,6 +180,15 @@ class QuantizedNetwork(nn.Module):
             for name, module, inputs in self.layers
         )
         return "\n".join(["QuantizedNetwork(", *lines]).replace("\n", "\n  ") + "\n)"
+
+
+def is_listed(model: object) -> TypeGuard[Network[Any]]:
+    """Whether a model needs no tracing, because its ``layers`` are all that it does."""
+    return isinstance(model, Network) and model.runs_its_layers
+
+
+def _read_by(layer: Any, fused: Mapping[str, Any]) -> list[str]:
+    return [x for name in layer.inputs for x in (fused[name].inputs if name in fused else [name])]
 
 
 def leading_to(outputs: Iterable[str], layers: Iterable[Layer]) -> list[Layer]:

@@ -113,7 +113,7 @@ def _describe(model: nn.Module) -> dict[str, Any]:
             "signature": dataclasses.asdict(model.signature),
         }
     if type(model) is QuantizedNetwork:
-        layers, signature = describe_layers(model.layers), dataclasses.asdict(model.signature)
+        layers, signature = describe_layers(model.own_layers), dataclasses.asdict(model.signature)
         return {"kind": "quantized", "layers": layers, "signature": signature}
     if type(model) is LapisViT:
         return {"kind": "lapis_vit", "architecture": dataclasses.asdict(model.architecture)}

@@ -33,7 +33,7 @@ def silence_dips(qnn: QuantizedNetwork, example: Inputs, penalty: float) -> None
     dipping, prices, savings, neurons = _after_dips(qnn), {}, {}, 0
     if not dipping:
         return
-    for (_, layer, _), (name, value) in zip(qnn.running, qnn.trace(example), strict=True):
+    for (name, layer, _), value in qnn.trace(example):
         neurons += value.numel() * (type(layer) is Quantizer)
         if name in dipping:
             lost, savings[name] = _lost_and_saved(dipping[name], value)

@@ -1,6 +1,5 @@
 """What a converted network minimises beside its labels: its distance from a teacher, and spikes."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Inputs, call_with, map_tensors, take_samples
-from lapis_snn.converters.float_layers import float_layers, shapes_of
+from lapis_snn.converters.float_layers import as_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import private_copy, unwrapped
 from lapis_snn.hosts.running import device_of
+from lapis_snn.models import LapisViT
 from lapis_snn.nn import Quantizer
-from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.network import Network, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.nn.wiring import Add
 from lapis_snn.training.errors import feature_error, result_error
@@ -61,7 +61,7 @@ class Student(nn.Module):
         with torch.no_grad():
             wanted, features = self._lesson(x) if self._lesson else ([], {})
         outputs, errors, spikes, neurons = {}, [], [], 0
-        for (_, layer, _), (name, value) in zip(self.qnn.running, self.qnn.trace(x), strict=True):
+        for (name, layer, _), value in self.qnn.trace(x):
             if name in self.qnn.signature.outputs:
                 outputs[name] = value
             if name in features:
@@ -83,22 +83,21 @@ class Student(nn.Module):
 
         _check_results(results(example), tensors_in(self.qnn(example)))
         # A teacher that cannot be traced still teaches its results.
-        with contextlib.suppress(ValueError):
-            if not isinstance(model, QuantizedNetwork):
-                model = float_layers(model, example)
-        if not isinstance(model, QuantizedNetwork):
+        try:
+            network = as_layers(model, example)
+        except ValueError:
             return lambda x: (results(x), {})
-        network, partners = model, self._pair_features(model, example)
+        partners = self._pair_features(network, example)
         needed = {*partners.values(), *network.signature.outputs}
 
         def lesson(x: Inputs) -> tuple[list[Tensor], dict[str, Tensor]]:
-            values = {name: value for name, value in network.trace(x) if name in needed}
+            values = {y.name: value for y, value in network.trace(x) if y.name in needed}
             features = {own: values[other] for own, other in partners.items()}
             return tensors_in(network.signature.result(values)), features
 
         return lesson
 
-    def _pair_features(self, teacher: QuantizedNetwork, example: Inputs) -> dict[str, str]:
+    def _pair_features(self, teacher: Network[Any], example: Inputs) -> dict[str, str]:
         own, others = shapes_of(self.qnn, example), shapes_of(teacher, example)
         partners = {x: x if x in others else x.removesuffix(".codes") for x in own}
         partners = {x: other for x, other in partners.items() if others.get(other) == own[x]}
@@ -110,9 +109,9 @@ class Student(nn.Module):
 
 
 def check_student(qnn: nn.Module) -> None:
-    if not isinstance(qnn, QuantizedNetwork):
+    if not isinstance(qnn, LapisViT | QuantizedNetwork):
         raise ValueError(
-            f"distillation and spike_penalty are for a QNN that quantize made, got "
+            f"distillation and spike_penalty are for a lapis_vit or a QNN that quantize made, got "
             f"{type(qnn).__name__}; pass the model through quantize first"
         )
 

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from lapis_snn.converters import freeze, quantize, to_snn, verify
-from lapis_snn.graph import runner
 from lapis_snn.graph.nodes.attention import affinity_table
 from lapis_snn.models import lapis_vit
 from lapis_snn.ops import integer
@@ -204,17 +203,17 @@ def test_every_node_gives_the_same_by_kernels_and_by_plain_torch(network, monkey
 def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypatch):
     network, x = to_snn(network) if spiking else network, torch.rand(2, *network.input_shape)
     *_, (_, expected) = network.trace(x)
-    monkeypatch.setattr(runner, "_PAIRS_AT_ONCE", 1)
-    monkeypatch.setattr(runner, "_FEWEST_QUERIES", 5)
-    run, queries = network._run, set()
+    monkeypatch.setattr("lapis_snn.graph.network._PAIRS_AT_ONCE", 1)
+    monkeypatch.setattr("lapis_snn.graph.network._FEWEST_QUERIES", 5)
+    run, queries = network._compute, set()
 
     def watch(node, *arguments):
         value = run(node, *arguments)
-        if isinstance(node, runner.Affinities):
+        if node.role == "affinities":
             queries.add(value.shape[2])
         return value
 
-    monkeypatch.setattr(network, "_run", watch)
+    monkeypatch.setattr(network, "_compute", watch)
     assert torch.equal(network(x), expected)
     assert max(queries) == 5
 

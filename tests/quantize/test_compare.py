@@ -9,6 +9,7 @@ from torch import nn
 from lapis_snn.converters import compare, freeze, quantize, to_snn
 from lapis_snn.models import lapis_vit
 from tests.quantize.support import Apply, relative_error
+from tests.support import outputs
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def test_agreement_and_errors_are_those_of_their_definitions(model, x):
         same = network(x).argmax(1) == model(x).argmax(1)
         assert (report.samples, report.agreement) == (300, pytest.approx(same.float().mean()))
         assert report.error == pytest.approx(relative_error(network(x), model(x)), rel=1e-3)
-        first = relative_error(dict(qnn.trace(x))["1"], model[:2](x))
+        first = relative_error(outputs(qnn, x)["1"], model[:2](x))
         assert report.layers["1"] == pytest.approx(first, rel=0.02)
 
 

@@ -10,6 +10,8 @@ from lapis_snn.training import Recipe, distill
 from lapis_snn.training.distillation import shorten_window
 from lapis_snn.training.optimizers import make_optimizers, update
 from lapis_snn.training.student import Student
+from tests.core.networks import small_vit
+from tests.support import outputs
 
 
 class Residual(nn.Module):
@@ -47,7 +49,7 @@ def test_it_comes_nearer_to_the_teacher_on_other_samples_and_changes_neither(mod
 
 def test_the_loss_is_the_relative_error_of_the_results_the_heads_input_and_the_stream(model, x):
     qnn = quantize(model, [x], window=7)
-    values = dict(qnn.trace(x))
+    values = outputs(qnn, x)
     stream = model.embed(x) + model.mlp(model.embed(x))
     sizes = stream.square().mean(1)
     errors = [((values[k] - stream).square().mean(1) / sizes).mean() for k in ("add", "add.codes")]
@@ -109,6 +111,16 @@ def test_a_scaled_step_is_the_same_share_of_large_and_small_weights():
     # Adam's first step is its rate, and the first of two tensors lies half-way down the decay.
     shares = [model[0].weight[0, 0].item() * 2**10, model[1].weight[0, 0].item() / 2**3]
     assert shares == pytest.approx([0.995, 0.99])
+
+
+def test_a_lapis_vit_learns_from_a_teacher_and_is_saved_with_its_shorter_window(tmp_path):
+    teacher, x = small_vit(window=31), torch.randn(256, 2, 6, 5)
+    student = copy.deepcopy(teacher)
+    student.blocks[0].mlp.contract.norm.bias.data += 1
+    trained = distill(student, teacher, x.split(16), epochs=2, windows=[15], learning_rate=0.1)
+    assert compare(teacher, trained, [x]).error < 0.7 * compare(teacher, student, [x]).error
+    save(trained, tmp_path / "vit")
+    assert torch.equal(load(tmp_path / "vit")(x), trained(x)) and freeze(trained).window == 15
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,6 @@ def test_convert_distills_down_to_its_window(vit, figures, tmp_path):
     [
         ("train --data digits --recipe pretrained", "needs a model to start from"),
         ("train --data digits --float-epochs 1", "--float-epochs is for a float model"),
-        ("train --data digits --spike-penalty 1", "for a QNN that quantize made"),
         ("train --data digits --from VIT --model tiny", "--model is fixed by"),
         ("train --data digits --from VIT --window 999", "window"),
         ("train --data digits --from VIT --image-size 2", "choose another image_size"),

@@ -11,7 +11,7 @@ from torch import nn
 from lapis_snn import apply_uncert, energy, load, save
 from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
 from lapis_snn.uncert import find_handle, fit_heads, search
-from tests.support import need
+from tests.support import need, outputs
 from tests.uncert import formula
 
 FORMS = {"QNN": copy.deepcopy, "integer": freeze, "SNN": lambda qnn: to_snn(freeze(qnn))}
@@ -199,7 +199,7 @@ def test_a_head_that_saw_only_the_class_token_warns_and_a_fitted_one_does_not(fo
         warnings.simplefilter("error")
         kept = apply_uncert(network, 0.5, head=heads, blocks=0).kept(x)["d.0"]
     name = next(x for x in qnn.names if x.startswith("d.0") and x.endswith(".codes"))
-    codes = qnn[name].codes(dict(qnn.trace(x))[name])[:, 3:]
+    codes = qnn[name].codes(outputs(qnn, x)[name])[:, 3:]
     scores = formula.scores(heads["d.0"](formula.views(codes, 127)))
     lowest_kept = scores.where(kept.flatten(1), 9).amin(1)
     assert (lowest_kept > scores.where(~kept.flatten(1), 0).amax(1) - 0.005).all()
@@ -232,7 +232,7 @@ def test_a_fitted_head_predicts_the_models_logits_on_new_samples():
     _, qnn, _ = converted("dot", ending="mean", special=0)
     heads, x = fit_heads(qnn, torch.randn(400, 2, 6, 8).split(100)), torch.randn(100, 2, 6, 8)
     name = next(x for x in qnn.names if x.startswith("d.2") and x.endswith(".codes"))
-    predicted = heads["d.2"](qnn[name].codes(dict(qnn.trace(x))[name]).mean(1))
+    predicted = heads["d.2"](qnn[name].codes(outputs(qnn, x)[name]).mean(1))
     assert error(predicted - qnn(x).mean(0), qnn(x) - qnn(x).mean(0)) < 0.6
     assert find_handle(qnn) is None
 
@@ -246,7 +246,7 @@ def test_what_cannot_be_done_is_refused_with_a_way_out(form):
         apply_uncert(network, score="attention", restore=False)
     with pytest.raises(ValueError, match="keep lists 3 shares for 2 blocks"):
         apply_uncert(network, [0.5] * 3, score="attention")
-    assert find_handle(network) is None and network.detour is None
+    assert find_handle(network) is None and network.layers == network.own_layers
     apply_uncert(network, score="attention", restore=False, mode="merge")
     assert network(torch.randn(2, 2, 6, 8)).shape == (2, 5)
 

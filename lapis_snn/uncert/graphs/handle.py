@@ -53,7 +53,11 @@ class DetourHandle(Handle):
         self._places, steps = reduction.places, list(reduction.detour.steps.values())
         nn.ModuleList(steps).to(device_of(self._network))
         frozen = isinstance(self._network, FrozenNetwork)
-        self._network.detour = steps if frozen else [as_layer(step) for step in steps]
+        self._layers = steps if frozen else [as_layer(step) for step in steps]
+        self._network.rewrite(self._rewritten)
+
+    def _rewritten(self, own: list[Any]) -> list[Any]:
+        return self._layers
 
     def _check_heads(self) -> None:
         for name, head in self._settings.heads.items():
@@ -64,7 +68,7 @@ class DetourHandle(Handle):
                 raise wrong_width(head.in_features, channels, name)
 
     def _detach(self) -> None:
-        del self._network.detour
+        self._network.rewrite(None)
 
     def _trace(self, inputs: Tensor) -> dict[str, tuple[Tensor, tuple[int, int]]]:
         network, inputs = self._network, to_model_device(self._network, inputs)
@@ -72,7 +76,7 @@ class DetourHandle(Handle):
         with evaluating(network):
             for piece in network.pieces(inputs) if isinstance(network, FrozenNetwork) else [inputs]:
                 for step, value in network.trace(piece):
-                    found.get(getattr(step, "name", step), []).append(value)
+                    found.get(step.name, []).append(value)
         kept = {}
         for name, source in self._places.items():
             block = self._transformer.blocks[name]

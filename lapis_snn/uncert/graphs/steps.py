@@ -56,7 +56,7 @@ def steps_of(network: Listed) -> dict[str, Node]:
     if isinstance(network, FrozenNetwork):
         return {node.name: node for node in network}
     with evaluating(network):
-        shapes = {name: x.shape[1:] for name, x in network.trace(network.example(0))}
+        shapes = {y.name: x.shape[1:] for y, x in network.trace(network.example(0))}
     return {
         name: Layered(name, inputs, "real", shapes[name], 0, 0, layer=layer)
         for name, layer, inputs in network.layers
