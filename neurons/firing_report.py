@@ -3,13 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from lapis_snn.common.batches import Batches
 from lapis_snn.common.text import printable
 from lapis_snn.energy.table import aligned
 from lapis_snn.functional import first_spike_time
+from lapis_snn.hosts.neurons import declares_windows, fires_once
 from lapis_snn.hosts.running import Predict, evaluating, filled_batches, spike_trains
+from lapis_snn.hosts.spike_levels import find_levels
 
 _SILENT_BELOW = 0.001
 _EARLY_ABOVE = 0.9
@@ -86,17 +88,25 @@ def firing_report(
             for name, windows in spike_trains(model, inputs, predict).items():
                 total = totals.setdefault(name, Counter())
                 total["samples"] += windows[0].spikes.shape[1]
-                for _, spikes in windows:
+                for currents, spikes in windows:
                     latencies = first_spike_time(spikes != 0).long()
                     fired = latencies[latencies < len(spikes)]
                     total.update(
-                        spikes=int(spikes.count_nonzero()),
+                        spikes=_count_spikes(model.get_submodule(name), currents, spikes),
                         neurons=latencies.numel(),
                         fired=len(fired),
                         first=int((fired == 0).sum()),
                         latency=int(fired.sum()),
                     )
     return FiringReport({name: _means(total) for name, total in totals.items()})
+
+
+def _count_spikes(neuron: nn.Module, currents: Tensor, outputs: Tensor) -> int:
+    """An integer neuron's output of k is k spikes."""
+    like = currents if declares_windows(neuron) else currents[0]
+    if not fires_once(neuron) and (levels := find_levels(neuron, like)):
+        return int(levels.spikes(outputs).long().sum())
+    return int(outputs.count_nonzero())
 
 
 def _means(total: Counter[str]) -> LayerFiring:

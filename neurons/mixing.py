@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lapis_snn import functional as F
 from lapis_snn.common.counts import check_count
+from lapis_snn.energy.host_watcher import CountedByFormula
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.graph.cost import Cost, Work, signed_bits
 from lapis_snn.neurons.dynamics import operations_are_counted
@@ -16,7 +17,7 @@ from lapis_snn.nn.converted_attention import one_hot
 from lapis_snn.nn.layouts import check_layout, from_tokens, to_tokens
 
 
-class SpikeTimeAttention(nn.Module):
+class SpikeTimeAttention(CountedByFormula):
     """Mix the spikes of v by how close the first-spike times of q and k are.
 
     This is the part of an attention layer between its q, k and v neurons and the neuron that
@@ -124,7 +125,7 @@ class SpikeTimeAttention(nn.Module):
         )
         return mixed.unflatten(3, (len(v), -1)).movedim(3, 0)
 
-    def _cost(
+    def cost(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, latest: bool = False
     ) -> Cost:
         """What `energy.estimate` counts for a call, beside dot-product attention at each step."""

@@ -7,16 +7,20 @@ from torch import nn
 from lapis_snn.common.batches import Batches, cpu_by_default
 from lapis_snn.energy.activity import assume, measure
 from lapis_snn.energy.host_networks import count_host
+from lapis_snn.energy.papers import Papers, count_sops
 from lapis_snn.energy.prices import Prices, find_prices
 from lapis_snn.energy.report import Report
 from lapis_snn.energy.tally import Tally
 from lapis_snn.energy.traffic import dense_traffic, snn_traffic
 from lapis_snn.graph.cost import Cost
+from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.attention import Affinities, Mixing
 from lapis_snn.graph.nodes.linear import Affine
+from lapis_snn.graph.nodes.text import Embed
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import neurons_of
 from lapis_snn.hosts.running import Predict
+from lapis_snn.nn.quantizers import Quantizer
 
 
 def estimate(
@@ -27,13 +31,15 @@ def estimate(
     firing_rate: float | None = None,
     predict: Predict | None = None,
 ) -> Report:
-    """Count what a spiking network does for one sample, on average, and price it.
+    """Count what a network does for one sample, on average, and price it.
 
-    The report has the arithmetic alone, and the full energy with memory traffic and routing.
+    The report's ``papers`` is the figure that papers print. Its fuller model prices each
+    operation by its width, and adds memory traffic and routing.
 
     Args:
-        snn: From `to_snn`. An integer network stands for the SNN that it would give. Or a
-            network of spikingjelly's or snntorch's neurons, which runs in evaluation mode.
+        snn: From `to_snn`. A QNN or an integer network stands for the SNN that it would give.
+            Any other module runs in evaluation mode, and is counted as it runs: one with a host's
+            neurons or your own, one whose activations give whole numbers, or a float network.
         batches: An iterable of real inputs, or of ``(inputs, labels)``.
         prices: A name in `PRICES`, or your own `Prices`.
         firing_rate: In place of ``batches``, assume this many spikes a neuron in every layer.
@@ -48,15 +54,21 @@ def estimate(
     225
     """
     prices = find_prices(prices)
-    if isinstance(snn, nn.Module) and neurons_of(snn):
-        if batches is None or firing_rate is not None:
-            raise ValueError("a host's network is counted as it runs; give batches, and no rate")
-        return _estimate_host(snn, batches, prices, predict)
-    if not isinstance(snn, FrozenNetwork):
+    if not isinstance(snn, nn.Module):
         raise ValueError(
-            f"estimate takes a converted network or one of spiking neurons, got "
-            f"{type(snn).__name__}; for a QNN, pass to_snn(freeze(qnn))"
+            f"estimate takes a torch.nn.Module, got {type(snn).__name__}; load opens a saved one"
         )
+    if _is_qnn(snn):
+        # Conversion builds on this package, so it cannot be imported any sooner.
+        from lapis_snn.converters.freeze import freeze
+
+        snn = freeze(snn)
+    if not isinstance(snn, FrozenNetwork):
+        if batches is None or firing_rate is not None:
+            raise ValueError(
+                f"a {type(snn).__name__} is counted as it runs; give batches, and no rate"
+            )
+        return _estimate_host(snn, batches, prices, predict)
     if (batches is None) == (firing_rate is None):
         raise ValueError("give either batches to count on, or a firing_rate to assume")
 
@@ -75,8 +87,10 @@ def estimate(
 
     of_attention = _attention_nodes(snn)
     attention = [tally for name, tally in layers.items() if name in of_attention]
+    total = Tally.sum(layers.values())
     return Report(
-        total=Tally.sum(layers.values()),
+        papers=Papers(sum(map(_parameters, snn)), snn.window, count_sops(total.operations), 0),
+        total=total,
         attention=Tally.sum(attention) if attention else None,
         layers=layers,
         window=snn.window,
@@ -84,6 +98,16 @@ def estimate(
         samples=samples,
         prices=prices,
     )
+
+
+def _is_qnn(model: nn.Module) -> bool:
+    return not neurons_of(model) and any(isinstance(x, Quantizer) for x in model.modules())
+
+
+def _parameters(node: Node) -> int:
+    if isinstance(node, Affine):
+        return node.weight.numel() + len(node.weight)
+    return node.table.numel() if isinstance(node, Embed) else 0
 
 
 def _attention_nodes(snn: FrozenNetwork) -> set[str]:
@@ -109,12 +133,25 @@ def _estimate_host(
     count = count_host(model, batches, predict)
     samples, paths = count.samples, tuple(f"{name}.".lstrip(".") for name in count.attention)
     layers = {
-        name: _priced(x.cost(samples), round(x.neurons / samples), x.spikes / samples, prices)
+        name: _priced(
+            x.cost(samples),
+            round(x.neurons / samples),
+            x.spikes / samples,
+            prices,
+            x.dense_runs / samples,
+        )
         for name, x in count.layers.items()
     }
     attention = [tally for name, tally in layers.items() if f"{name}.".startswith(paths)]
+    total = Tally.sum(layers.values())
     return Report(
-        total=Tally.sum(layers.values()),
+        papers=Papers(
+            parameters=sum(x.numel() for x in model.parameters()),
+            steps=count.window * count.most_spikes,
+            sops=count_sops(total.operations),
+            macs=count.real_macs / samples,
+        ),
+        total=total,
         attention=Tally.sum(attention) if attention else None,
         layers={name or type(model).__name__: tally for name, tally in layers.items()},
         window=count.window,
@@ -124,13 +161,18 @@ def _estimate_host(
     )
 
 
-def _priced(cost: Cost, neurons: int, spikes: float, prices: Prices) -> Tally:
+def _priced(
+    cost: Cost, neurons: int, spikes: float, prices: Prices, dense_runs: float = 1
+) -> Tally:
+    """``cost`` has the multiply-accumulates of one of the ``dense_runs``."""
     operations: Counter[str] = Counter()
     energy: Counter[str] = Counter()
     for kind, count, bits, circuit in cost.work:
         operations += Counter({kind: count})
         energy += Counter({kind: count * prices.of(circuit, bits)})
     int8_mac = prices.of("multiply", 8) + prices.of("add", cost.mac_bits)
+    macs, nonzero_macs = cost.macs * dense_runs, cost.nonzero_macs * dense_runs
+    a_run = dense_traffic(cost, neurons, spikes / dense_runs, prices)
     return Tally(
         neurons=neurons,
         spikes=spikes,
@@ -138,11 +180,11 @@ def _priced(cost: Cost, neurons: int, spikes: float, prices: Prices) -> Tally:
         picojoules_by_kind=dict(energy),
         dense_macs=cost.macs,
         dense_picojoules={
-            "float32": cost.macs * prices.float_mac,
-            "float32_skipping_zeros": cost.nonzero_macs * prices.float_mac,
-            "int8": cost.macs * int8_mac,
-            "int8_skipping_zeros": cost.nonzero_macs * int8_mac,
+            "float32": macs * prices.float_mac,
+            "float32_skipping_zeros": nonzero_macs * prices.float_mac,
+            "int8": macs * int8_mac,
+            "int8_skipping_zeros": nonzero_macs * int8_mac,
         },
         traffic_picojoules=snn_traffic(cost, neurons, spikes, prices),
-        dense_traffic_picojoules=dense_traffic(cost, neurons, spikes, prices),
+        dense_traffic_picojoules={rival: dense_runs * x for rival, x in a_run.items()},
     )

@@ -1,43 +1,47 @@
-"""Counting a spikingjelly or snntorch network, by watching it run."""
+"""Counting a network that is not one of ours, by watching it run."""
 
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lapis_snn.common.batches import Batches, Inputs, tensors_of
-from lapis_snn.energy.host_operators import BITS, operator_cost, synapses_cost, wiring_cost
+from lapis_snn.energy.host_operators import BITS
+from lapis_snn.energy.host_watcher import KnownLevels, ModuleLog, Watcher
 from lapis_snn.graph.cost import Cost, Work
-from lapis_snn.hosts.neurons import is_neuron, is_synapses
+from lapis_snn.hosts.neurons import is_synapses, neurons_of
 from lapis_snn.hosts.running import (
     Predict,
     batch_sizes,
     evaluating,
     filled_batches,
-    first_input,
+    run_window,
     spike_trains,
 )
 
 
 @dataclass
 class LayerCount:
-    """One module's own work, without its children's, summed over the samples."""
+    """One module's own work, without its children's, summed over the samples.
+
+    Attributes:
+        macs: Of one run of the dense network.
+        dense_runs: How often that network runs the module: once, or once for each frame.
+    """
 
     work: Counter[tuple[str, int, Any]] = field(default_factory=Counter)
     macs: float = 0
     nonzero_macs: float = 0
     neurons: int = 0
-    spikes: int = 0
+    spikes: float = 0
+    dense_runs: int = 0
 
     def add(self, cost: Cost, steps: int) -> None:
-        """A dense network has no steps, so it does once what the SNN did in ``steps``."""
+        """The SNN did in ``steps`` what one run of a dense network does."""
         for kind, number, bits, circuit in cost.work:
             self.work[kind, bits, circuit] += number  # type: ignore[assignment]
         self.macs += cost.macs / steps
@@ -50,46 +54,108 @@ class LayerCount:
 
 @dataclass
 class NetworkCount:
-    """``attention`` names the modules that multiply two of their own signals."""
+    """The work of all batches.
+
+    Attributes:
+        attention: Names the modules that multiply two of their own signals.
+        real_macs: Of the layers that read real values; once, where every step repeats them.
+        most_spikes: The most that a neuron can give in one step.
+    """
 
     layers: dict[str, LayerCount] = field(default_factory=dict)
     attention: set[str] = field(default_factory=set)
     samples: int = 0
     window: int = 0
+    real_macs: float = 0
+    most_spikes: int = 1
 
 
 def count_host(model: nn.Module, batches: Batches, predict: Predict | None) -> NetworkCount:
     count = NetworkCount()
+    levels: KnownLevels = {}
     # In inference mode a watcher sees layers, and not the operators that they are made of.
     with torch.inference_mode(False), evaluating(model):
         for inputs in filled_batches(batches):
             if any(x.isnan().any() for x in tensors_of(inputs)):
                 raise ValueError("a batch holds NaN, for which there is no spike; remove it first")
-            _count_batch(model, inputs, predict, count)
+            watcher = Watcher(model, levels)
+            _add_batch(count, model, inputs, watcher, *_run(model, inputs, predict, watcher))
+    if not count.layers:
+        raise ValueError(f"{type(model).__name__} ran no synapses and no neurons to count")
     return count
 
 
-def _count_batch(
-    model: nn.Module, inputs: Inputs, predict: Predict | None, count: NetworkCount
-) -> None:
-    watcher = _Watcher(model)
-    trains = spike_trains(model, inputs, predict, watcher.watching())
-    windows = [window.spikes for layer in trains.values() for window in layer]
-    # Some layers fold the batch into the steps, or tokens into the batch.
-    steps = statistics.mode(map(len, windows))
+def _run(
+    model: nn.Module, inputs: Inputs, predict: Predict | None, watcher: Watcher
+) -> tuple[int, int]:
+    """Run one batch, and tell its numbers of steps and samples."""
     sizes = batch_sizes(inputs)
-    samples = next((n for x in windows for n in x.shape[1:2] if n in sizes), sizes[0])
+    if neurons_of(model):
+        trains = spike_trains(model, inputs, predict, watcher.watching())
+        shapes = [window.spikes.shape for layer in trains.values() for window in layer]
+        # Some layers fold the batch into the steps, or tokens into the batch.
+        steps = statistics.mode(shape[0] for shape in shapes)
+        return steps, next((n for x in shapes for n in x[1:2] if n in sizes), sizes[0])
+    with watcher.watching():
+        run_window(model, inputs, predict)
+    # Activations that round have no state, and are given a batch, or a window of batches.
+    rounded = [shape for log in watcher.logs.values() if log.updates for shape in log.shapes]
+    if rounded and all(x[1:2] == sizes[:1] and x[0] != sizes[0] for x in rounded):
+        return rounded[0][0], sizes[0]
+    return 1, sizes[0]
+
+
+def _add_batch(
+    count: NetworkCount,
+    model: nn.Module,
+    inputs: Inputs,
+    watcher: Watcher,
+    steps: int,
+    samples: int,
+) -> None:
     count.samples, count.window = count.samples + samples, max(count.window, steps)
     count.attention |= watcher.attention
-    for name, costs in watcher.costs.items():
+    # A dense network runs a still image once, but it must run each of a recording's frames.
+    first = next((log for log in watcher.logs.values() if log.products), ModuleLog())
+    is_still = _repeats(first, steps, samples) or not _holds_frames(inputs, steps, samples)
+    for name, log in watcher.logs.items():
         layer, module = count.layers.setdefault(name, LayerCount()), model.get_submodule(name)
-        runs_once = _runs_once(module, watcher.shapes.get(name, []), steps, samples)
-        for cost in costs:
-            layer.add(cost, 1 if runs_once else steps)
-        for _, spikes in trains.get(name, ()):
-            layer.add(_neurons_cost(module, spikes.numel()), steps)
-            layer.neurons += spikes.numel() // steps
-            layer.spikes += int(spikes.count_nonzero())
+        runs = 1 if _runs_once(module, log.shapes, steps, samples) else steps
+        layer.dense_runs += samples * (1 if is_still else runs)
+        copies = runs if _repeats(log, steps, samples) else 1
+        for cost, sums in log.products:
+            is_folded_away = sums is not None and sums.is_folded and not sums.is_read
+            layer.add(replace(cost, work=()) if is_folded_away else cost, runs)
+            count.real_macs += sum(x.number for x in cost.work if x.circuit == "float mac") / copies
+        for cost in log.wiring:
+            layer.add(cost if name in watcher.attention else _outside_attention(cost), runs)
+        if log.updates:
+            layer.add(_neurons_cost(module, log.updates), steps)
+            layer.neurons += log.updates // steps
+            layer.spikes += log.spikes
+            count.most_spikes = max(count.most_spikes, log.most_spikes)
+
+
+def _outside_attention(cost: Cost) -> Cost:
+    """A sum of spikes stands for synapses only in attention. Elsewhere it pools, or reads out."""
+    work = [x._replace(kind="membrane") if x.kind == "synaptic" else x for x in cost.work]
+    return replace(cost, work=work)
+
+
+def _repeats(log: ModuleLog, steps: int, samples: int) -> bool:
+    """Whether a layer multiplied the same real values at every step."""
+    if not log.real_rows or len(rows := torch.cat(log.real_rows)) % (steps * samples):
+        return False
+    arranged = rows.view(1, steps, -1), rows.view(samples, steps, -1)
+    return any(torch.allclose(x, x[:, :1], rtol=1e-9, atol=0) for x in arranged)
+
+
+def _holds_frames(inputs: Inputs, steps: int, samples: int) -> bool:
+    """Whether the input has an axis of time, along which it changes."""
+    x = tensors_of(inputs)[0]
+    axes = [axis for axis in (0, 1) if x.shape[axis : axis + 1] == (steps,) and x.dim() > 2]
+    frames = [x.movedim(axis, 0) for axis in axes if x.shape[1 - axis] == samples]
+    return bool(frames) and not any((x == x[:1]).all() for x in frames)
 
 
 def _runs_once(module: nn.Module, shapes: list[torch.Size], steps: int, samples: int) -> bool:
@@ -102,7 +168,9 @@ def _runs_once(module: nn.Module, shapes: list[torch.Size], steps: int, samples:
 def _neurons_cost(neuron: Any, updates: int) -> Cost:
     """Each step adds the input to the membrane, lets it leak, and compares it."""
     work = [Work("membrane", updates, BITS), Work("comparison", updates, BITS)]
-    if hasattr(neuron, "beta"):
+    if isinstance(getattr(neuron, "rnn", None), nn.RNN):
+        leak = 1 - neuron.rnn.weight_hh_l0.diagonal()
+    elif hasattr(neuron, "beta"):
         leak = 1 - torch.as_tensor(neuron.beta).clamp(0, 1)
     elif isinstance(getattr(neuron, "w", None), Tensor):
         leak = neuron.w.sigmoid()
@@ -113,85 +181,3 @@ def _neurons_cost(neuron: Any, updates: int) -> Cost:
         multiplying = Work("multiplication", updates, BITS, "multiply")
         work.append(Work("shift", updates, BITS) if is_a_shift else multiplying)
     return Cost(work)
-
-
-class _Watcher(TorchDispatchMode):
-    """Files the cost of each operator under the innermost module that is running."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.costs: dict[str, list[Cost]] = {}
-        self.shapes: dict[str, list[torch.Size]] = {}
-        self.attention: set[str] = set()
-        self._names = {module: name for name, module in model.named_modules()}
-        self._neurons = {name for module, name in self._names.items() if is_neuron(module)}
-        self._synapses = {name for module, name in self._names.items() if is_synapses(module)}
-        self._weights = {_memory(x) for x in model.state_dict().values() if isinstance(x, Tensor)}
-        self._running = [""]
-        self._is_on = False
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in self._names:
-                before = module.register_forward_pre_hook(
-                    self._enter, prepend=True, with_kwargs=True
-                )
-                stack.enter_context(before)
-                stack.enter_context(module.register_forward_hook(self._leave))
-            stack.callback(self._switch, False)
-            self._switch(True)
-            yield
-
-    def _switch(self, on: bool) -> None:
-        if on != self._is_on:
-            self.__enter__() if on else self.__exit__(None, None, None)
-            self._is_on = on
-
-    def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        name, x = self._names[module], first_input(args, kwargs)
-        self._running.append(name)
-        if isinstance(x, Tensor):
-            self.shapes.setdefault(name, []).append(x.shape)
-        if name in self._neurons:
-            self.costs.setdefault(name, [])
-        if _has_own_kernel(module):
-            self._switch(False)
-            if is_synapses(module):
-                self._file(synapses_cost(x, module.out_features))
-            else:
-                self._file(module._cost(*args, **kwargs))
-                self.attention.add(name.rpartition(".")[0])
-
-    def _leave(self, module: nn.Module, *_: Any) -> None:
-        self._running.pop()
-        if _has_own_kernel(module):
-            self._switch(True)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        name = self._running[-1]
-        cost = operator_cost(func, args, output, self._is_weight)
-        if not cost.work and self._neurons.isdisjoint(self._running):
-            cost = wiring_cost(func, args, output, self._is_weight)
-        if cost.work:
-            self._file(cost)
-            has_weights = any(isinstance(x, Tensor) and self._is_weight(x) for x in args)
-            if cost.macs and not has_weights and name not in self._synapses:
-                self.attention.add(name)
-        return output
-
-    def _file(self, cost: Cost) -> None:
-        self.costs.setdefault(self._running[-1], []).append(cost)
-
-    def _is_weight(self, x: Tensor) -> bool:
-        return _memory(x) in self._weights
-
-
-def _has_own_kernel(module: nn.Module) -> bool:
-    """Lapis and LAPLEX layers are counted by formula, whichever way they are computed."""
-    return hasattr(module, "_cost") or hasattr(module, "to_dense")
-
-
-def _memory(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Report(Findings):
-    """What `estimate` found, with the attributes of `Findings`. Print it for a table."""
+    """What `estimate` found, with the attributes of `Findings`. Print it for a summary."""
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold."""
@@ -22,6 +22,7 @@ class Report(Findings):
             return tally.to_dict() | {"ratios": tally.ratios, "full_ratios": tally.full_ratios}
 
         return {
+            "papers": self.papers.to_dict(),
             "scope": SCOPE,
             "samples": self.samples,
             "window": self.window,
@@ -37,7 +38,7 @@ class Report(Findings):
         return json.dumps(self.to_dict(), indent=2)
 
     def table(self, *, layers: bool = True) -> str:
-        """The report as text; without ``layers``, only its totals."""
+        """The report as text; without ``layers``, only the summary that `print` shows."""
         return tabulate(self, layers)
 
     def plot(self) -> "Figure":
@@ -46,9 +47,6 @@ class Report(Findings):
         from lapis_snn.energy.chart import draw
 
         return draw(self)
-
-    def __str__(self) -> str:
-        return self.table()
 
     def __repr__(self) -> str:
         return self.table(layers=False)

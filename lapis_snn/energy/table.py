@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from lapis_snn.common.text import printable
+from lapis_snn.energy.papers import CONVENTION, Papers, count_sops
 from lapis_snn.energy.tally import SCOPE, Findings, Tally
 
 _UNITS = ("pJ", "nJ", "uJ", "mJ", "J")
@@ -12,13 +13,15 @@ _TRAFFIC = {"weights": "memory: weights", "state": "memory: state"}
 
 def tabulate(report: Findings, layers: bool) -> str:
     total = report.total
-    tables = [_by_layer(report)] if layers else []
-    tables += [_by_kind(total), _against_dense("whole network", total)]
-    if report.attention:
-        tables.append(_against_dense("attention path (dense: dot product)", report.attention))
+    tables = [_for_a_paper(report.papers), _against_dense("fuller model", total)]
+    if layers:
+        if report.attention:
+            tables.append(_against_dense("attention path (dense: dot product)", report.attention))
+        tables += [_by_kind(total), _by_layer(report)]
+    firing = f"{total.spikes_per_neuron:.3f} spikes a neuron" if total.neurons else "No neurons"
     source = f"counted on {report.samples:,} samples" if report.samples else "assumed"
     footer = (
-        f"{total.spikes_per_neuron:.3f} spikes a neuron, {source}. "
+        f"{firing}, {source}. "
         f"Latency {report.latency_steps:,} steps, in windows of {report.window}.\n"
         f"{textwrap.fill(SCOPE, 100)} Prices: {printable(report.prices.name)}."
     )
@@ -42,11 +45,31 @@ def unit_for(picojoules: float) -> tuple[int, str]:
     return 1000**thousands, _UNITS[thousands]
 
 
+def _for_a_paper(papers: Papers) -> str:
+    counts = map(_short, (papers.parameters, papers.steps, papers.sops, papers.macs))
+    header = "parameters", "time steps", "SOPs", "MACs", "energy"
+    return f"{aligned(header, [(*counts, in_units(papers.picojoules))])}\n{CONVENTION}"
+
+
+def _short(count: float) -> str:
+    """Three digits and a prefix, from 10,000 on.
+
+    >>> _short(1234), _short(86_567_656), _short(999_600_000)
+    ('1,234', '86.6 M', '1 G')
+    """
+    if count < 10_000:
+        return f"{count:,.0f}"
+    rounded = float(f"{count:.3g}")
+    size, _ = unit_for(rounded)
+    return f"{rounded / size:g} {'kMGT'[len(str(size)) // 3 - 1]}"
+
+
 def _by_layer(report: Findings) -> str:
     rows = [
         (
             printable(name),
             f"{layer.spikes_per_neuron:.3f}" if layer.neurons else "",
+            f"{sops:,.0f}" if (sops := count_sops(layer.operations)) else "",
             f"{sum(layer.operations.values()):,.0f}",
             in_units(layer.picojoules),
             in_units(layer.full_picojoules),
@@ -54,9 +77,8 @@ def _by_layer(report: Findings) -> str:
         )
         for name, layer in report.layers.items()
     ]
-    return aligned(
-        ("layer", "spikes a neuron", "operations", "arithmetic", "full energy", "dense MACs"), rows
-    )
+    header = "layer", "spikes a neuron", "SOPs", "operations", "arithmetic", "full energy"
+    return aligned((*header, "dense MACs"), rows)
 
 
 def _by_kind(total: Tally) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lapis_snn.energy.papers import Papers
 from lapis_snn.energy.prices import Prices
 
 SCOPE = (
@@ -21,9 +22,10 @@ class Tally:
         spikes: How many did.
         operations: The SNN's count of each kind.
         picojoules_by_kind: Their energy.
-        dense_macs: The multiply-accumulates of the same layers run dense.
+        dense_macs: The multiply-accumulates of the same layers run dense, once.
         dense_picojoules: Their energy in ``"float32"`` and ``"int8"``, and in
-            ``"float32_skipping_zeros"`` and ``"int8_skipping_zeros"``.
+            ``"float32_skipping_zeros"`` and ``"int8_skipping_zeros"``. Where a sample's frames
+            differ, a dense network runs for each of them.
         traffic_picojoules: What the SNN spends beyond arithmetic: on ``"weights"``, ``"state"``
             and ``"routing"``.
         dense_traffic_picojoules: The same, in all, for each dense network.
@@ -94,6 +96,7 @@ class Findings:
     """The figures of a `Report`, from which its table and its chart are made.
 
     Attributes:
+        papers: The figure that papers print. All else belongs to the fuller model.
         total: The whole network.
         attention: Its attention layers with their four projections, whose dense counterpart is
             dot-product attention; None if it has none.
@@ -104,6 +107,7 @@ class Findings:
         prices: Those used.
     """
 
+    papers: Papers
     total: Tally
     attention: Tally | None
     layers: dict[str, Tally]

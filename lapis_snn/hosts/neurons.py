@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 
 _THRESHOLDS = ("v_threshold", "threshold", "thresh", "v_th", "vth")
+_HOSTS_NEURONS = re.compile(r"spikingjelly\.\w+\.neuron|snntorch\._neurons")
 _NEURON_NAME = re.compile(r"LIF|IFNode")
+# What turns a membrane into spikes, in spikingjelly and in snntorch.
+_SURROGATES = ("surrogate_function", "spike_grad")
+# These neurons of snntorch take a whole window, and have no attribute that says so.
+_WINDOWED = ("LeakyParallel", "StateLeaky", "AssociativeLeaky")
 _FIRING_ONCE = ("TTFSLIFNode", "TTFSLeaky")
 
 
@@ -18,6 +23,9 @@ def has_state(module: object) -> bool:
 
 def is_neuron(module: nn.Module) -> bool:
     if has_state(module) and any(hasattr(module, name) for name in _THRESHOLDS):
+        return True
+    is_a_hosts = any(_HOSTS_NEURONS.match(kind.__module__) for kind in type(module).__mro__)
+    if is_a_hosts and any(hasattr(module, name) for name in (*_THRESHOLDS, *_SURROGATES)):
         return True
     inner = list(module.modules())[1:]
     is_a_layer = any(is_synapses(part) or is_neuron(part) for part in inner)
@@ -59,7 +67,7 @@ def declares_windows(module: nn.Module) -> bool | None:
     if hasattr(module, "step_mode") or hasattr(module, "multi_step"):
         return getattr(module, "step_mode", "") == "m" or bool(getattr(module, "multi_step", False))
     # spikingjelly.clock_driven has a class for each step mode.
-    if any(kind.__name__.startswith("MultiStep") for kind in type(module).__mro__):
+    if any(kind.__name__.startswith(("MultiStep", *_WINDOWED)) for kind in type(module).__mro__):
         return True
     return False if type(module).__module__.startswith(("spikingjelly.", "snntorch.")) else None
 

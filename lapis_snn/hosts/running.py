@@ -19,12 +19,14 @@ Predict = Callable[[Any, Tensor], Any]
 
 
 class Call(NamedTuple):
-    """One call of a module: its first input, and its first output."""
+    """One call of a module: its first input, its first output, and the state beside them."""
 
     name: str
     module: nn.Module
     input: Any
     output: Any
+    state_before: tuple[Any, ...] = ()
+    state_after: tuple[Any, ...] = ()
 
 
 @contextmanager
@@ -81,7 +83,10 @@ def recording(modules: Mapping[str, nn.Module]) -> Iterator[list[Call]]:
     names = {module: name for name, module in modules.items()}
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        calls.append(Call(names[module], module, first_input(args, kwargs), spikes_of(output)))
+        before = (*args, *kwargs.values())[1:]
+        after = tuple(output[1:]) if isinstance(output, tuple | list) else ()
+        first = first_input(args, kwargs)
+        calls.append(Call(names[module], module, first, spikes_of(output), before, after))
 
     with ExitStack() as hooks:
         for module in names:
@@ -146,7 +151,8 @@ def spike_trains(
             windows = [Trains(call.input, call.output) for call in own]
         elif len(calls) > len(groups) or predict:
             windows = [
-                Trains(torch.stack([x.input for x in own]), torch.stack([x.output for x in own]))
+                Trains(torch.stack([x.input for x in run]), torch.stack([x.output for x in run]))
+                for run in _by_membrane(own)
             ]
         else:
             raise ValueError(
@@ -156,6 +162,23 @@ def spike_trains(
         trains.setdefault(name, []).extend(windows)
     steps = statistics.mode(len(x.spikes) for windows in trains.values() for x in windows)
     return {name: [_unfolded(x, steps, inputs) for x in own] for name, own in trains.items()}
+
+
+def _by_membrane(calls: list[Call]) -> list[list[Call]]:
+    """One snntorch neuron serves several layers, if each hands it a membrane of its own."""
+
+    def memory(state: tuple[Any, ...]) -> set[int]:
+        return {x.untyped_storage().data_ptr() for x in state if isinstance(x, Tensor)}
+
+    runs: list[list[Call]] = []
+    for call in calls:
+        given = memory(call.state_before)
+        if run := next((run for run in runs if given & memory(run[-1].state_after)), None):
+            run.append(call)
+        else:
+            runs.append([call])
+    # A loop that changes the membrane between steps leaves no trail to follow.
+    return runs if len(runs[0]) > 1 and len(set(map(len, runs))) == 1 else [calls]
 
 
 def _unfolded(trains: Trains, steps: int, inputs: Inputs) -> Trains:

@@ -141,9 +141,9 @@ def test_bad_input_is_refused(small, options, reason):
         energy.estimate(small, **options)
 
 
-def test_a_float_model_is_refused():
-    with pytest.raises(ValueError, match="takes a converted network"):
-        energy.estimate(nn.Linear(3, 2), [torch.rand(1, 3)])
+def test_a_files_name_is_refused():
+    with pytest.raises(ValueError, match="load opens a saved one"):
+        energy.estimate("snn.safetensors", [torch.rand(1, 3)])
 
 
 @pytest.mark.parametrize("price", [0, -1, float("nan"), float("inf"), "0.1", True])

@@ -38,8 +38,28 @@ def test_json_holds_layers_that_add_up_to_the_total(report):
 
 def test_the_table_shows_layers_baselines_attention_and_its_limits(report):
     for part in ("blocks.1.mlp", "int8 skipping zeros", "dot product", "225 steps", "memory"):
-        assert part in str(report)
-    assert "blocks.1.mlp" not in report.table(layers=False)
+        assert part in report.table()
+
+
+def test_the_printed_report_is_short_and_leads_with_a_papers_row(qnn, report):
+    header, _, row, *rest = str(report).splitlines()
+    assert header.split() == ["parameters", "time", "steps", "SOPs", "MACs", "energy"]
+    assert row.split()[2] == "15" and len(rest) < 15
+    assert "int8 skipping zeros" in str(report) and "blocks.1.mlp" not in str(report)
+    assert report.papers.parameters == pytest.approx(
+        sum(x.numel() for x in qnn.parameters()), rel=0.05
+    )
+
+
+def test_a_converted_networks_sops_are_its_synapses_and_distances(report):
+    work = report.total.operations
+    assert (report.papers.sops, report.papers.macs) == (work["synaptic"] + work["distance"], 0)
+    assert report.to_dict()["papers"]["millijoules"] == pytest.approx(0.9e-9 * report.papers.sops)
+
+
+def test_a_qnn_stands_for_its_snn(qnn):
+    batches = [torch.rand(2, 1, 8, 8)]
+    assert energy.estimate(qnn, batches) == energy.estimate(freeze(qnn), batches)
 
 
 def test_the_bars_of_the_chart_add_up_to_the_total(report):
@@ -61,7 +81,7 @@ def test_a_users_names_stay_text():
     prices = energy.Prices(name="$\\mine$")
     report = energy.estimate(freeze(quantize(model, [batch])), [batch], prices=prices)
     assert report.attention is None
-    assert "$\\cost$\\n\\x1b " in str(report)
+    assert "$\\cost$\\n\\x1b " in report.table()
     report.plot().savefig(io.BytesIO())
 
 

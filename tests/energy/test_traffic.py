@@ -44,4 +44,4 @@ def test_the_full_energy_is_arithmetic_and_traffic_on_both_sides(report):
     full = total["picojoules"] + sum(total["traffic_picojoules"].values())
     dense = total["dense_picojoules"]["int8"] + total["dense_traffic_picojoules"]["int8"]
     assert (total["full_picojoules"], total["full_ratios"]["int8"]) == (full, dense / full)
-    assert "full energy" in str(report) and "memory: weights" in str(report)
+    assert "full energy" in str(report) and "memory: weights" in report.table()

@@ -1,0 +1,84 @@
+"""How many spikes a neuron's output stands for, found by driving it with currents of all sizes."""
+
+import itertools
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lapis_snn.hosts.neurons import is_neuron, is_synapses, reset_neurons, spikes_of
+from lapis_snn.hosts.running import isolated_eval
+
+MOST_LEVELS = 255
+_OCTAVES = 12
+_LEAST_CURRENTS = 1024
+
+
+class Levels(NamedTuple):
+    """An output of ``k * height`` is ``|k|`` spikes, and ``|k|`` is at most ``most``."""
+
+    height: Tensor
+    most: int
+
+    def spikes(self, output: Tensor) -> Tensor:
+        return (output.float() / self.height).abs().round()
+
+
+def may_be_staircase(module: nn.Module) -> bool:
+    """Whether it could be an activation that rounds: a user's module without synapses."""
+    parts = list(module.modules())
+    is_stock = type(module).__module__.startswith(("torch.nn.", "lapis_snn."))
+    return not is_stock and not any(is_synapses(part) or is_neuron(part) for part in parts)
+
+
+def find_levels(module: nn.Module, like: Tensor) -> Levels | None:
+    """The levels of what ``module`` gives from rest, or None if they are not equally spaced.
+
+    ``like`` is one of its inputs. The module and the random numbers stay as they are.
+    """
+    if not like.is_floating_point() or not like.numel():
+        return None
+    with isolated_eval(module), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            tries = math.ceil(_LEAST_CURRENTS / like.numel())
+            sizes = torch.cat([_size_of_output(module, _currents(like, n)) for n in range(tries)])
+            height = _above_zero(sizes).min()
+            if _differs_by_channel(module):
+                ramp = [sign * 1.5**n for n in range(-20, 21) for sign in (1, -1)]
+                found = (_size_of_output(module, torch.full_like(like, x)) for x in ramp)
+                by_place = reduce(torch.minimum, map(_above_zero, found)).amin(0)
+                height = torch.where(by_place.isfinite(), by_place, height)
+        except Exception:  # A user's module may need more arguments, or object in any way.
+            return None
+    counts = sizes / height
+    most = counts.max().item()
+    is_whole = torch.allclose(counts, counts.round(), rtol=torch.finfo(like.dtype).eps, atol=1e-3)
+    return Levels(height, round(most)) if is_whole and 0 < most < MOST_LEVELS + 0.5 else None
+
+
+def _currents(like: Tensor, seed: int) -> Tensor:
+    """Of either sign, and spread evenly over the octaves."""
+    generator = torch.Generator().manual_seed(seed)
+    octaves, signs = torch.rand(2, *like.shape, generator=generator, device="cpu") * 2 - 1
+    return (signs.sign() * 2 ** (_OCTAVES * octaves)).to(like)
+
+
+def _size_of_output(module: nn.Module, currents: Tensor) -> Tensor:
+    reset_neurons(module)
+    output = spikes_of(module.forward(currents))
+    if not is_neuron(module) and output.shape != currents.shape:
+        raise ValueError("an activation keeps its input's shape")
+    return torch.atleast_1d(output.float().abs())
+
+
+def _above_zero(sizes: Tensor) -> Tensor:
+    """With infinity for 0, so that a minimum passes over it."""
+    return sizes.masked_fill(sizes == 0, math.inf)
+
+
+def _differs_by_channel(module: nn.Module) -> bool:
+    reset_neurons(module)
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return any(x.numel() > 1 and x.min() != x.max() for x in tensors)
