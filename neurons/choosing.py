@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from lapis_snn.hosts.neurons import fires_once, is_neuron
+from lapis_snn.hosts.neurons import fires_once, is_neuron, surrogate_of
+from lapis_snn.hosts.spike_levels import gives_binary_spikes, rounding_activations, why_no_timing
 
 logger = logging.getLogger("lapis_snn")
 
@@ -34,10 +35,13 @@ def choose_neurons(
         if all(reasons.values()):
             where = type(model).__name__ if names is None else repr(pattern)
             listed = "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:3])
-            advice = listed or "print the model to see its neurons and their names"
+            advice = listed or why_no_timing(model) or "print the model to see its neurons' names"
             raise ValueError(f"found no neuron to replace in {where}; {advice}")
         chosen |= {x: None for name, x in named.items() if not reasons[name]}
         left |= {name: why for name, why in reasons.items() if why and not fires_once(named[name])}
+    for name, levels in rounding_activations(model).items():
+        if any(_fits(name, pattern) for pattern in patterns):
+            left[name] = f"it rounds to {levels.most + 1} levels, and is no neuron of {host}"
     for name, reason in left.items():
         logger.warning("left %s: %s", name, reason)
     logger.info("%d layers of neurons now fire once", len(chosen))
@@ -58,6 +62,8 @@ def _reason_to_leave(neuron: nn.Module, host: str, kinds: tuple[str, ...]) -> st
         if kind.__module__.startswith(f"{host}.")
         or any(inspect.isfunction(x) for name, x in vars(kind).items() if name != "__init__")
     )
-    if kind.__module__.startswith(f"{host}.") and kind.__name__ in kinds:
-        return None
-    return f"{type(neuron).__name__} is none of {host}'s {', '.join(kinds[:3])}"
+    if not kind.__module__.startswith(f"{host}.") or kind.__name__ not in kinds:
+        return f"{type(neuron).__name__} is none of {host}'s {', '.join(kinds[:3])}"
+    if not gives_binary_spikes(surrogate_of(neuron)):
+        return "its surrogate function gives other values than 0 and 1, which one spike cannot"
+    return None

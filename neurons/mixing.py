@@ -42,6 +42,9 @@ class SpikeTimeAttention(CountedByFormula):
     """
 
     tau_follows_input: Tensor | None
+    # A single step is usually a step of the caller's loop, passed by mistake. `replace_attention`
+    # knows that a layer takes whole windows, and in a window of one the distance is Hamming's.
+    _may_get_one_step = False
 
     def __init__(
         self,
@@ -166,7 +169,7 @@ class SpikeTimeAttention(CountedByFormula):
             )
         if len(k) != len(q) or len(v) != (1 if latest else len(q)):
             raise ValueError(f"q, k and v must cover the same steps, got shapes {shapes}")
-        if len(q) < 2 and not latest:
+        if len(q) < 2 and not (latest or self._may_get_one_step):
             raise ValueError(
                 f"a window of {len(q)} step carries no timing; pass at least 2 steps along the "
                 "first axis, or use causal=True in single-step mode"

@@ -36,6 +36,11 @@ def fires_once(module: nn.Module) -> bool:
     return any(kind.__name__ in _FIRING_ONCE for kind in type(module).__mro__)
 
 
+def surrogate_of(neuron: nn.Module) -> Any:
+    """The function that turns its membrane into spikes, if it is a host's neuron."""
+    return next((getattr(neuron, name) for name in _SURROGATES if hasattr(neuron, name)), None)
+
+
 def is_synapses(module: nn.Module) -> bool:
     return input_width(module) is not None
 

@@ -3,13 +3,13 @@
 import itertools
 import math
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.hosts.neurons import is_neuron, is_synapses, reset_neurons, spikes_of
-from lapis_snn.hosts.running import isolated_eval
+from lapis_snn.hosts.neurons import is_neuron, is_synapses, neurons_of, reset_neurons, spikes_of
+from lapis_snn.hosts.running import device_of, isolated_eval
 
 MOST_LEVELS = 255
 _OCTAVES = 12
@@ -56,6 +56,51 @@ def find_levels(module: nn.Module, like: Tensor) -> Levels | None:
     most = counts.max().item()
     is_whole = torch.allclose(counts, counts.round(), rtol=torch.finfo(like.dtype).eps, atol=1e-3)
     return Levels(height, round(most)) if is_whole and 0 < most < MOST_LEVELS + 0.5 else None
+
+
+def gives_binary_spikes(surrogate: Any) -> bool:
+    """Whether a neuron's surrogate function gives only 0 and 1, as a step function does."""
+    # spikingjelly's can be told to give their smooth form, to check gradients.
+    if not getattr(surrogate, "spiking", True):
+        return True
+    device = device_of(surrogate) if isinstance(surrogate, nn.Module) else "cpu"
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            spikes = surrogate(torch.linspace(-16, 16, 129, device=device))
+            return bool(torch.isclose(spikes * spikes, spikes, 0, 1e-3).all())
+        except Exception:  # It may need an input of its layer's shape, or more arguments.
+            return True
+
+
+def check_binary(surrogate: Any, why: str) -> None:
+    if not gives_binary_spikes(surrogate):
+        raise ValueError(
+            f"its surrogate function gives other values than 0 and 1, but {why}; use a binary one"
+        )
+
+
+def rounding_activations(model: nn.Module) -> dict[str, Levels]:
+    """The modules outside of neurons that round as neurons do, such as E-SpikeFormer's."""
+    inside = {part for neuron in neurons_of(model).values() for part in neuron.modules()}
+    like = torch.zeros(1, 2, 4, 128, device=device_of(model))
+    return {
+        name: levels
+        for name, module in model.named_modules()
+        if module not in inside and may_be_staircase(module)
+        if (levels := find_levels(module, like))
+    }
+
+
+def why_no_timing(model: nn.Module) -> str | None:
+    """For a network that has only such activations, why no method on spike trains fits it."""
+    if neurons_of(model) or not (found := rounding_activations(model)):
+        return None
+    name, levels = next(iter(found.items()))
+    return (
+        f"it has no time steps: activations such as {name} give the whole numbers up to "
+        f"{levels.most} at once, so it is a QNN. converters.quantize keeps those levels and makes "
+        "each neuron fire once, and energy.estimate counts it as it is"
+    )
 
 
 def _currents(like: Tensor, seed: int) -> Tensor:

@@ -88,7 +88,11 @@ def prunable(names: Sequence[str], skipped: dict[str, str], total: int | None) -
     left = [name for name in names if name not in skipped]
     if not left:
         name, reason = list(skipped.items())[-1]
-        raise ValueError(f"no block can be pruned; for {name}, {reason}")
+        raise ValueError(
+            f"no block can be pruned; for {name}, {reason}. Uncert takes tokens out of a block, "
+            "so only attention without a mask may join them; energy.estimate, and in a host "
+            "replace_neurons, work without that"
+        )
     return left if total is None else left[-math.ceil(total / 2) :]
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lapis_snn.hosts.spike_levels import why_no_timing
 from lapis_snn.models.vit import Block
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.layouts import check_layout
 from lapis_snn.nn.uncert.heads import Head, TokenHead, check_head, head_width, wrong_width
 from lapis_snn.uncert import find_blocks
+from lapis_snn.uncert.causality import check_not_causal
 from lapis_snn.uncert.find_blocks import CODES, Blocks, Family
 from lapis_snn.uncert.handle import Settings
 from lapis_snn.uncert.hooks import HookHandle, Pruner
@@ -45,6 +47,8 @@ def hook_blocks(
         family = observe(model, example)
     known = [name for stage in family.stages for name in stage] if family else []
     if blocks is None and not known:
+        if reason := why_no_timing(model):
+            raise ValueError(f"found no spike trains to score in {type(model).__name__}; {reason}")
         raise ValueError(
             f"found no transformer blocks in {type(model).__name__}; name them, the head and the "
             'layout, as in apply_uncert(model, blocks=model.blocks, head=model.head, layout="TBNC")'
@@ -62,6 +66,8 @@ def hook_blocks(
         if layer := find_blocks.grid_layer(block, family):
             skipped[name] = f"its {layer} needs the whole grid"
             continue
+        if not is_lapis:
+            check_not_causal(name, block, settings.ranking)
         own_family = family if name in known else None
         own_layout = layout or (own_family.layout_of(name) if own_family else None)
         find_head = _head_finder(model, family, own_head, own_layout, settings)

@@ -9,6 +9,7 @@ from snntorch import Leaky
 from torch import Tensor
 
 from lapis_snn.hosts.neurons import spikes_of
+from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.neurons import dynamics
 from lapis_snn.neurons.snntorch.resetting import Resettable, enlist
 from lapis_snn.neurons.snntorch.surrogates import opened
@@ -47,6 +48,7 @@ class TTFSLeaky(Resettable, Leaky):
         **host_kwargs: Any,
     ) -> None:
         super().__init__(beta, threshold, *host_args, **host_kwargs)
+        check_binary(self.spike_grad, "a TTFSLeaky sends one spike")
         self._fire_once(multi_step)
 
     def _fire_once(self, multi_step: bool) -> None:

@@ -10,6 +10,7 @@ from spikingjelly.activation_based import surrogate
 from spikingjelly.activation_based.neuron import BaseNode
 from torch import Tensor, nn
 
+from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.neurons import dynamics
 from lapis_snn.ops.ttfs_lif import reference
 from lapis_snn.ops.ttfs_lif.reference import Dynamics, KnownSurrogate, Window
@@ -80,6 +81,7 @@ class TTFSLIFNode(BaseNode):
             *host_args,
             **host_kwargs,
         )
+        check_binary(self.surrogate_function, "a TTFSLIFNode sends one spike")
         self.decay_input = decay_input
         self.w = nn.Parameter(torch.zeros(())) if learn_tau else None
         self.tau = tau

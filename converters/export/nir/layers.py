@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.nn import LaplexLinear
 from lapis_snn.ops.laplex.reference import check_dense_size
 
@@ -138,6 +139,7 @@ def _check_snntorch(neuron: Any) -> None:
         raise ValueError('NIR resets to a fixed voltage; train with reset_mechanism="zero"')
     if neuron.inhibition or neuron.state_quant or (neuron.graded_spikes_factor != 1).any():
         raise ValueError("NIR has no inhibition, state_quant or graded spikes; train without them")
+    check_binary(neuron.spike_grad, "NIR's neurons give only those")
 
 
 def _leaky(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
@@ -156,6 +158,7 @@ def _synaptic(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
 def _lif_node(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
     if neuron.v_reset != 0:
         raise ValueError("only a reset to zero can be written; train with v_reset=0.0")
+    check_binary(neuron.surrogate_function, "NIR's neurons give only those")
     # spikingjelly fires on a tie, and NIR only above its threshold.
     threshold = torch.tensor(float(neuron.v_threshold)).nextafter(torch.tensor(-math.inf))
     decay = (

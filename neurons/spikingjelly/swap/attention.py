@@ -10,6 +10,7 @@ from spikingjelly.activation_based import layer
 from torch import nn
 
 from lapis_snn.hosts.neurons import is_neuron, neurons_of
+from lapis_snn.hosts.spike_levels import why_no_timing
 from lapis_snn.neurons.mixing import SpikeTimeAttention
 from lapis_snn.neurons.spikingjelly.swap.matching import (
     Match,
@@ -98,17 +99,17 @@ def replace_attention(
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     chosen: dict[str, tuple[nn.Module, Match | _Swap]] = {}
-    left = []
+    left: dict[str, str] = {}
     for name, module, form in _attention_layers(model, ""):
         label = f"{name or 'the model'} ({type(module).__name__})"
         if isinstance(form, Match) and form.spike_driven and not spike_driven:
             form = "its cost is linear in the tokens; pass spike_driven=True to replace it anyway"
         if isinstance(form, str):
-            left.append(f"{label}: {form}")
+            left[label] = form
         elif all(module is not other for other, _ in chosen.values()):
             chosen[label] = module, form
     if not chosen:
-        advice = "; ".join(left) or "teach it your attention class with register_attention"
+        advice = why_no_timing(model) or _why_none(left)
         raise ValueError(f"found no attention to replace in {type(model).__name__}; {advice}")
 
     mixers = [
@@ -125,19 +126,32 @@ def replace_attention(
     for (label, (module, form)), mixer in zip(chosen.items(), mixers, strict=True):
         if (weight := next(module.parameters(), None)) is not None:
             mixer.to(weight)
+        mixer._may_get_one_step = True
         module.lapis = mixer.train(module.training)
         if isinstance(form, Match):
             vars(module)["_match"] = form
         module.__class__ = rerouted(type(module)) if isinstance(form, Match) else form.subclass  # type: ignore[arg-type]
         logger.info("replaced %s with Lapis attention", label)
-    for note in left:
-        logger.warning("left %s", note)
+    for label, reason in left.items():
+        logger.warning("left %s: %s", label, reason)
     logger.warning(
         "replaced %d attention layers with Lapis; an optimiser made before this call lacks "
         "their new parameters lapis.log_tau and lapis.gain, so create it afterwards",
         len(chosen),
     )
     return model
+
+
+def _why_none(left: dict[str, str]) -> str:
+    """Each reason once, with the first layer for which it holds."""
+    if not left:
+        return "teach it your attention class with register_attention"
+    first = {reason: label for label, reason in reversed(left.items())}
+    reasons = "; ".join(f"{first[reason]}: {reason}" for reason in dict.fromkeys(left.values()))
+    return (
+        f"{reasons}. Lapis compares the first spikes of a q and a k. replace_neurons and "
+        "energy.estimate need no such layer"
+    )
 
 
 def _heads_of(module: nn.Module) -> int:
