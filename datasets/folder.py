@@ -4,16 +4,19 @@ import logging
 import math
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from lapis_snn.common.text import printable
+from lapis_snn.datasets.bad_files import read_each
+from lapis_snn.datasets.digests import file_digest, values_digest
 from lapis_snn.datasets.folder_layout import IMAGES, Parts, Sample, files_below, find_parts
 from lapis_snn.datasets.images import (
     COVERING,
@@ -23,7 +26,7 @@ from lapis_snn.datasets.images import (
     read_pixels,
     stored_shape,
 )
-from lapis_snn.datasets.split import InMemoryImages, Shape, Split
+from lapis_snn.datasets.split import InMemoryImages, SampleFiles, Shape, Split
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ HEADERS_READ = 256
 IN_MEMORY_BYTES = 512 * 2**20
 
 
-class ImageFiles(Split):
+class ImageFiles(SampleFiles):
     """Images that are decoded each time that they are asked for."""
 
     def __init__(
@@ -48,8 +51,13 @@ class ImageFiles(Split):
         self._paths, self._whites, self._framing = list(paths), whites, framing
 
     def _sample(self, index: int) -> Tensor:
-        pixels = read_pixels(self._paths[index], self.shape, self._whites, self._framing)
-        return torch.from_numpy(pixels).float().div_(255)
+        return torch.from_numpy(self._pixels(index)).float().div_(255)
+
+    def _pixels(self, index: int) -> NDArray[np.uint8]:
+        return read_pixels(self._paths[index], self.shape, self._whites, self._framing)
+
+    def _content_digest(self, index: int) -> int:
+        return values_digest(self._pixels(index))
 
     def _fingerprint(self) -> object:
         return super()._fingerprint(), sum(path.stat().st_size for path in self._paths)
@@ -67,21 +75,29 @@ def load_folder(
     parts = find_parts(root, layout, IMAGES)
     classes, paths, labels = labelled_files(parts, train, root)
 
-    known = parts.training or parts.test
+    known = parts.drawn_from or parts.training or parts.test
     examples = [path for path, _ in known[:: math.ceil(len(known) / HEADERS_READ)]]
-    if size is None or channels is None:
-        usual = _usual_shape(examples)
-        size, channels = size or usual[1:], channels or usual[0]
-    shape, whites = check_image_shape((channels, *size)), common_whites(examples)
-    if len(paths) * math.prod(shape) > IN_MEMORY_BYTES:
-        return ImageFiles(classes, labels, paths, shape, whites, framing)
-    # Decoding once makes every epoch quick, and finds a broken file before training starts.
-    pixels = np.empty((len(paths), *shape), dtype=np.uint8)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        images = pool.map(lambda path: read_pixels(path, shape, whites, framing), paths)
-        for row, image in enumerate(tqdm(images, "Images", len(paths), False, disable=None)):
+    try:
+        if size is None or channels is None:
+            usual = _usual_shape(examples)
+            size, channels = size or usual[1:], channels or usual[0]
+        whites = common_whites(examples)
+    except (ValueError, OSError):
+        # Name the other bad files too.
+        every_file = [path for path, _ in parts.training + parts.test]
+        list(read_each(every_file, lambda path: read_pixels(path, (1, 1, 1), {}), "Images"))
+        raise
+    shape = check_image_shape((channels, *size))
+    split: Split = ImageFiles(classes, labels, paths, shape, whites, framing)
+    if len(paths) * math.prod(shape) <= IN_MEMORY_BYTES:
+        # Decoding once makes every epoch quick, and finds broken files before training starts.
+        pixels = np.empty((len(paths), *shape), dtype=np.uint8)
+        read = partial(read_pixels, shape=shape, whites=whites, framing=framing)
+        for row, image in enumerate(read_each(paths, read, "Images", torch.get_num_threads())):
             pixels[row] = image
-    return InMemoryImages(classes, labels, pixels)
+        split = InMemoryImages(classes, labels, pixels, paths=paths)
+    split.drawn = bool(parts.drawn_from)
+    return split
 
 
 def images_below(folder: Path) -> list[Path]:
@@ -96,7 +112,7 @@ def labelled_files(
 ) -> tuple[list[str], list[Path], list[int]]:
     """The classes, and the files and labels of one part. The layout is logged."""
     known = parts.training or parts.test
-    classes = _ordered({name for _, name in known})
+    classes = _ordered({name for _, name in parts.drawn_from or known})
     label_of = {name: label for label, name in enumerate(classes)}
     for path, name in parts.test:
         if name not in label_of:
@@ -106,21 +122,24 @@ def labelled_files(
             )
     chosen = _chosen(parts, train, root)
     _tell(parts, len(classes))
+    _warn_of_a_poor_split(parts, classes)
     return classes, [path for path, _ in chosen], [label_of[name] for _, name in chosen]
 
 
 def _chosen(parts: Parts, train: bool | None, root: Path) -> list[Sample]:
     if train is None:
-        return parts.training + parts.test
+        return parts.drawn_from or parts.training + parts.test
+    if parts.drawn_from and not (parts.training if train else parts.test):
+        raise ValueError(
+            f"each {parts.kind.noun} has one chance in five to be held out for testing, and "
+            f"{'all' if train else 'none'} of the {len(parts.drawn_from)} in {root} "
+            f"{'are' if train else 'is'}; add {parts.kind.noun}s, or sort them into train and test "
+            'folders, or to score all of them pass layout="test" (--layout test)'
+        )
     if train and not parts.training:
         raise ValueError(
             f"{parts.account}, so there is nothing to train on; name the folder that also holds "
             'the training part, or pass layout="classes" (--layout classes)'
-        )
-    if not train and not parts.test:
-        raise ValueError(
-            f"no {parts.kind.noun} in {root} can be held out for testing, as each class has only "
-            f"one; add {parts.kind.noun}s, or a test folder"
         )
     return parts.training if train else parts.test
 
@@ -135,6 +154,35 @@ def _tell(parts: Parts, classes: int) -> None:
         more = len(parts.ignored) - len(first)
         named = ", ".join(map(printable, first)) + f" and {more:,} more" * (more > 0)
         warnings.warn(f"ignored {named}, as no {samples} of a class in either part", stacklevel=5)
+
+
+def _warn_of_a_poor_split(parts: Parts, classes: list[str]) -> None:
+    noun, trained = parts.kind.noun, {name for _, name in parts.training}
+    if trained and (untrained := [name for name in classes if name not in trained]):
+        warnings.warn(
+            f"every {noun} of {', '.join(map(repr, untrained[:5]))}{' ...' * (len(untrained) > 5)} "
+            f"fell to the test part, so no model can learn that class; add {noun}s",
+            stacklevel=5,
+        )
+    if copies := _copies(parts):
+        warnings.warn(
+            f"{len(copies):,} test {noun}s are copies of training {noun}s, as "
+            f"{printable(copies[0][0])} is of {printable(copies[0][1])}; remove the copies",
+            stacklevel=5,
+        )
+
+
+def _copies(parts: Parts) -> list[tuple[Path, Path]]:
+    """Test files, each with an equal training file. Only those of one class and size are read."""
+    alike = defaultdict(list)
+    for path, name in parts.training if parts.test else ():
+        if path.is_file():
+            alike[name, path.stat().st_size].append(path)
+    tested = [(x, (name, x.stat().st_size)) for x, name in parts.test if alike and x.is_file()]
+    keys = alike.keys() & {key for _, key in tested}
+    originals = {file_digest(path): path for key in keys for path in alike[key]}
+    suspects = [(path, file_digest(path)) for path, key in tested if key in keys and key[1]]
+    return [(path, originals[digest]) for path, digest in suspects if digest in originals]
 
 
 def _ordered(names: set[str]) -> list[str]:

@@ -2,14 +2,13 @@
 
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from lapis_snn.datasets.digests import text_digest
 from lapis_snn.datasets.listing import files, subfolder, subfolders
-from lapis_snn.datasets.split import held_out_fifth
 
 # HEIC is listed although Pillow needs a plugin for it: an error is better than lost photographs.
 SUFFIXES = (
@@ -28,6 +27,9 @@ _ROLES = {
 _FILLER = "(?:set|data|dataset|images|imgs|split)"
 _EXAMPLES = "\n  ROOT/<class>/*{0}\n  ROOT/train/<class>/*{0} with ROOT/test/<class>/*{0}"
 _IF_CLASSES = 'if the subfolders are the classes, pass layout="classes" (--layout classes)'
+_LAST_NUMBER = re.compile(r"[0-9]+(?=[^0-9]*$)")
+# Of a full turn of 2^64.
+_GOLDEN_ANGLE = 0x61C8864680B583EB
 
 Sample = tuple[Path, str]
 
@@ -59,6 +61,7 @@ class Parts:
 
     Attributes:
         account: The layout in words.
+        drawn_from: Every sample in order, if the folder has no test part of its own.
         ignored: Files and whole folders that are in neither part.
     """
 
@@ -66,6 +69,7 @@ class Parts:
     training: list[Sample] = field(default_factory=list)
     test: list[Sample] = field(default_factory=list)
     account: str = ""
+    drawn_from: list[Sample] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
 
 
@@ -124,11 +128,24 @@ def _read_named_parts(folder: Path, roles: dict[Path, _Role], parts: Parts) -> N
 
 
 def _hold_out(folder: Path, parts: Parts) -> None:
-    samples = _samples(folder, parts)
-    held_out = held_out_fifth(np.unique([name for _, name in samples], return_inverse=True)[1])
-    for sample, held in zip(samples, held_out, strict=True):
-        (parts.test if held else parts.training).append(sample)
-    parts.account = f"every fifth {parts.kind.noun} of each class in {folder} is for testing"
+    parts.drawn_from = _samples(folder, parts)
+    for path, name in parts.drawn_from:
+        held_out = is_held_out(path.relative_to(folder / name).with_suffix("").as_posix())
+        (parts.test if held_out else parts.training).append((path, name))
+    parts.account = f"about a fifth of {folder} is for testing"
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a file is for testing, by its name alone, so that no other file can move it.
+
+    The name's digest is a point on a circle, of which one fifth is for testing. The last number
+    in the name turns that point by as many golden angles. So numbered files are spread evenly:
+    of any eight in a row, one or two are held out.
+    """
+    plain = unicodedata.normalize("NFC", name).casefold()
+    number = (_LAST_NUMBER.findall(plain) or [0])[0]
+    point = text_digest(_LAST_NUMBER.sub("", plain)) + int(number) * _GOLDEN_ANGLE
+    return point % 2**64 < 2**64 // 5
 
 
 def _check_are_classes(folder: Path, roles: dict[Path, _Role], kind: Kind) -> None:

@@ -17,6 +17,7 @@ from lapis_snn.datasets.preprocessing import Preprocessed, Preprocessing
 from lapis_snn.datasets.split import Split
 
 EVENT_NAMES = (*EVENT_SETS, "recordings")
+OWN_NAMES = ("folder", "recordings")
 NAMES = ("digits", "cifar10", "cifar100", "folder", *EVENT_NAMES)
 
 
@@ -46,7 +47,7 @@ def load_split(
         channels: 1 or 3 for a folder. Any other set has only its own number.
         frames: How many frames a recording is cut into.
         layout: Of a folder, where its names do not tell. Its subfolders are the classes, and with
-            ``"classes"`` every fifth image is for testing, with ``"test"`` all of them.
+            ``"classes"`` a fifth of the files is for testing, with ``"test"`` all of them.
         encoding: Of recordings: ``"frames"``, or ``"first-spike"`` for the time of each pixel's
             first event.
         window: The model's. It is the number of steps of first-spike codes.
@@ -64,7 +65,7 @@ def load_split(
     """
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
-    if layout not in (LAYOUTS if name in ("folder", "recordings") else ("auto",)):
+    if layout not in (LAYOUTS if name in OWN_NAMES else ("auto",)):
         raise ValueError(f"layout is for a folder, and one of {', '.join(LAYOUTS)}; got {layout!r}")
     size = None if image_size is None else _height_and_width(image_size)
     channels = None if channels is None else check_count("channels", channels)

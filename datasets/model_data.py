@@ -1,12 +1,13 @@
 """What a model knows about its data. Every form of the model, and its file, keeps this."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from lapis_snn.datasets.bad_files import read_each
 from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing
 from lapis_snn.datasets.preprocessing import Preprocessing
-from lapis_snn.datasets.split import Split
+from lapis_snn.datasets.split import Identity, Split
 
 AnyPreprocessing = Preprocessing | EventPreprocessing
 
@@ -75,7 +76,15 @@ def carry_over(source: object, target: Any) -> None:
 
 
 def remember_data(model: Any, split: Split) -> None:
-    """Note on a model how the samples of its training were made."""
+    """Note on a model which samples it is trained on, and how they were made."""
     has_own = getattr(model, "preprocessing", None) is not preprocessing_of(model)
     if split.preprocessing and not has_own:
         model.preprocessing = split.preprocessing
+    if digests := {digest for each in identities(split) for digest in each.digests}:
+        before = getattr(model, "trained_on", None) or TrainingSamples()
+        model.trained_on = replace(before, digests=before.digests | digests)
+
+
+def identities(split: Split) -> list[Identity]:
+    """Of every sample. One error names all the files that cannot be read."""
+    return list(read_each(range(len(split)), split._identity, "Samples"))

@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from lapis_snn.datasets.digests import file_digest, values_digest
 
 Shape = tuple[int, int, int]
 
@@ -75,20 +78,50 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
         return first if (first := checksums()) == checksums() else None
 
 
+class SampleFiles(Split):
+    """Samples that are read from their files each time that they are asked for."""
+
+    _paths: Sequence[Path]
+
+    def _identity(self, index: int) -> Identity:
+        known, path = _identities.setdefault(self, {}), self._paths[index]
+        if index not in known:
+            known[index] = Identity((self._content_digest(index), file_digest(path)), path)
+        return known[index]
+
+    def _content_digest(self, index: int) -> int:
+        return values_digest(self._sample(index).numpy())
+
+
+# Not in the split, where they would change the key of a DiskCache.
+_identities: WeakKeyDictionary[SampleFiles, dict[int, Identity]] = WeakKeyDictionary()
+
+
 class InMemoryImages(Split):
     """Images kept as bytes ``[N, C, H, W]``, in which ``white`` stands for 1."""
 
     def __init__(
-        self, classes: Sequence[str], labels: ArrayLike, pixels: NDArray[np.uint8], white: int = 255
+        self,
+        classes: Sequence[str],
+        labels: ArrayLike,
+        pixels: NDArray[np.uint8],
+        white: int = 255,
+        paths: Sequence[Path] = (),
     ) -> None:
         _, channels, height, width = pixels.shape
         super().__init__(classes, labels, (channels, height, width))
         # A tensor reaches spawned workers through shared memory; an array would be copied.
         self._pixels = torch.from_numpy(np.ascontiguousarray(pixels))
-        self._white = white
+        self._white, self._paths = white, paths
 
     def _sample(self, index: int) -> Tensor:
         return self._pixels[index].float().div_(self._white)
+
+    def _identity(self, index: int) -> Identity:
+        content = values_digest(self._pixels[index].numpy())
+        if not self._paths:
+            return Identity((content,))
+        return Identity((content, file_digest(self._paths[index])), self._paths[index])
 
     def _fingerprint(self) -> object:
         return zlib.crc32(self._pixels.numpy().data)

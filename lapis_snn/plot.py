@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from lapis_snn.common.files import PathLike, check_writable, replacing
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["spikes_and_attention"]
 
+CREATOR = "lapis-snn"
 _NEURONS_A_LAYER = 48
 _MOST_LABELS = 24
 # Class, distillation and register tokens.
@@ -89,8 +91,15 @@ def check_picture_path(path: PathLike) -> Path:
 
 
 def write(figure: "Figure", path: PathLike) -> None:
+    """Save a figure with the mark by which a later command knows that it may replace it."""
+    form = Path(path).suffix[1:].lower()
+    options: Any = {"metadata": {"Creator": CREATOR}}
+    if form not in ("svg", "pdf"):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Software] = CREATOR
+        options = {"pil_kwargs": {"exif": exif.tobytes()}}
     with replacing(check_picture_path(path)) as temporary:
-        figure.savefig(temporary, dpi=110, format=Path(path).suffix[1:].lower())
+        figure.savefig(temporary, dpi=110, format=form, **options)
 
 
 def _patch_grid(snn: SpikingNetwork, affinities: list[Affinities]) -> tuple[int, ...] | None:

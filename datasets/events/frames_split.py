@@ -15,7 +15,7 @@ from lapis_snn.datasets.events.frame_files import frame_folder, holds_frames, st
 from lapis_snn.datasets.events.ncars import N_CARS
 from lapis_snn.datasets.events.nmnist import N_MNIST
 from lapis_snn.datasets.events.recordings import EventSet, MissingSetError, Recording
-from lapis_snn.datasets.split import Split
+from lapis_snn.datasets.split import SampleFiles, Split
 
 EVENT_SETS = {
     "dvs-gesture": DVS_GESTURE,
@@ -74,7 +74,7 @@ class Request:
         )
 
 
-class EventFrames(Split):
+class EventFrames(SampleFiles):
     """Recordings that are read, and become a model's input, each time that they are asked for."""
 
     kind = "events"
@@ -87,7 +87,7 @@ class EventFrames(Split):
         if holds_frames(recordings[0].path):
             # Frames that cannot become this input are refused now, and not in the first epoch.
             self.preprocessing(recordings[0].path)
-        self._recordings = recordings
+        self._recordings, self._paths = recordings, [recording.path for recording in recordings]
         # Only a published set's sensor is certain.
         self._largest = event_set.sensor_size if event_set.layouts else LARGEST_SENSOR
         labels = [recording.label for recording in recordings]

@@ -39,7 +39,9 @@ def load_recordings(root: Path, train: bool | None, layout: str, request: Reques
         Recording(path, label, time_unit=time_unit)
         for path, label in zip(paths, labels, strict=True)
     ]
-    return EventFrames(own_set, recordings, request)
+    split = EventFrames(own_set, recordings, request)
+    split.drawn = bool(parts.drawn_from)
+    return split
 
 
 def usual_size(sensor_size: SensorSize) -> tuple[int, int]:

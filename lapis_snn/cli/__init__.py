@@ -14,6 +14,7 @@ import torch
 from lapis_snn import __version__
 from lapis_snn.cli import convert, demo, evaluate, export, predict, train
 from lapis_snn.cli.options import add_common_arguments
+from lapis_snn.cli.own_files import check_replaceable
 from lapis_snn.common.files import claiming
 from lapis_snn.common.text import printable
 
@@ -25,6 +26,8 @@ COMMANDS = {
     "predict": predict,
     "export": export,
 }
+# Every option that names a file to write.
+OUTPUTS = ("out", "save_qnn", "plot")
 
 __all__ = ["main"]
 
@@ -36,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Standard output holds the result alone, whatever a library may print.
         with _logging_to_stderr(), contextlib.redirect_stdout(sys.stderr), _claim(args):
+            _check_outputs(args)
             result = COMMANDS[args.command].run(args)
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         return _fail(args.command, str(error))
@@ -56,6 +60,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _is_first_process() -> bool:
     return os.environ.get("LOCAL_RANK") is None or os.environ.get("RANK") == "0"
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.force or getattr(args, "dry_run", False):
+        return
+    for option in OUTPUTS:
+        if path := getattr(args, option, None):
+            check_replaceable(path)
 
 
 def _claim(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]:

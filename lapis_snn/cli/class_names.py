@@ -6,6 +6,8 @@ from collections import defaultdict
 from lapis_snn.common.extras import require
 
 _WORDNET_ID = re.compile(r"n\d{8}")
+_IMAGENET_CLASSES = 1000
+_BACKGROUNDS = ("background", "dummy")
 
 
 def find_labels(folders: list[str], names: list[str]) -> list[int | None]:
@@ -18,18 +20,22 @@ def find_labels(folders: list[str], names: list[str]) -> list[int | None]:
     for label, name in enumerate(names):
         for synonym in (name, *name.split(",")):
             labels[_plain(synonym)].add(label)
-    if len(names) == 1000 and any(_WORDNET_ID.match(folder) for folder in folders):
-        for label, wordnet_id in enumerate(
-            require("timm.data", "timm").ImageNetInfo().label_names()
-        ):
+    # TensorFlow's ImageNet models, such as MobileNet, put a background class first.
+    first = int(len(names) == _IMAGENET_CLASSES + 1 and _plain(names[0]) in _BACKGROUNDS)
+    if len(names) - first == _IMAGENET_CLASSES and any(map(_WORDNET_ID.match, folders)):
+        wordnet_ids = require("timm.data", "timm").ImageNetInfo().label_names()
+        for label, wordnet_id in enumerate(wordnet_ids, first):
             labels[wordnet_id].add(label)
+    # Folders are numbered as in ImageNet, unless one shows that they count the background.
+    numbers = {int(folder) for folder in folders if folder.isdecimal()}
+    shift = 0 if _IMAGENET_CLASSES in numbers else first
     numbered = any(name.isdecimal() for name in names)
 
     def label_of(folder: str) -> int | None:
         if names.count(folder) == 1:
             return names.index(folder)
         if folder.isdecimal() and not numbered:
-            return int(folder) if int(folder) < len(names) else None
+            return int(folder) + shift if int(folder) + shift < len(names) else None
         found = labels[match[0] if (match := _WORDNET_ID.match(folder)) else _plain(folder)]
         if len(found) > 1:
             raise ValueError(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lapis_snn import load, save
+from lapis_snn.cli.input_range import check_split
 from lapis_snn.cli.options import (
     Result,
     add_data_arguments,
@@ -84,6 +85,8 @@ def run(args: argparse.Namespace) -> Result:
         for network in (reference, integer_net, snn):
             on_device(network, args.device)
         split = held_out_split(snn, args) if args.data else None
+        if split is not None:
+            check_split(snn, split)
 
         def samples(title: str, most: int | None = None) -> Iterable[Any]:
             if split is not None:

@@ -7,14 +7,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from lapis_snn import energy, faults, load, plot
+from lapis_snn.cli.input_range import check_split
 from lapis_snn.cli.options import (
     Result,
     add_data_arguments,
     check_output,
     held_out_split,
     on_device,
-    warn_of_another_scale,
 )
+from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.common.files import as_path
 from lapis_snn.converters import freeze
 from lapis_snn.graph.runner import FrozenNetwork
@@ -69,8 +70,8 @@ def run(args: argparse.Namespace) -> Result:
     if args.plot:
         check_output(str(plot.check_picture_path(args.plot)), args.model)
     model = on_device(load(args.model), args.device)
-    split = held_out_split(model, args)
-    warn_of_another_scale(model, split.kind)
+    split = without_training_samples(model, held_out_split(model, args), args.data)
+    check_split(model, split)
     if args.drop or args.jitter:
         return _under_faults(model, batches(split, workers=args.workers, title="evaluate"), args)
     if not args.keep:

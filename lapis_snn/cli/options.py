@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lapis_snn.cli.class_names import find_labels
+from lapis_snn.cli.input_range import input_layer
 from lapis_snn.common.files import as_path, check_writable
 from lapis_snn.datasets import NAMES, EventPreprocessing, Preprocessing, Split, load_split
 from lapis_snn.datasets.events.arrays import LARGEST_SENSOR, NANOSECONDS
@@ -19,11 +20,12 @@ from lapis_snn.datasets.events.own_recordings import usual_size
 from lapis_snn.datasets.folder_layout import LAYOUTS
 from lapis_snn.datasets.listing import subfolders
 from lapis_snn.datasets.loading import EVENT_NAMES
-from lapis_snn.graph import Encode, IntegerNetwork, SpikingNetwork
+from lapis_snn.datasets.split import held_out_fifth
+from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.running import device_of
-from lapis_snn.nn import InputQuantizer
 from lapis_snn.training import processes
-from lapis_snn.training.evaluation import Part, take
+from lapis_snn.training.evaluation import Part, parted, take
+from lapis_snn.training.heads import Classifier
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_seed, default=0, help="of all random numbers (default: 0)")
     parser.add_argument("--device", type=_device, default="cpu", help="cpu (default), cuda, ...")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument(
+        "--force", action="store_true", help="replace files that lapis-snn did not write"
+    )
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -116,32 +121,9 @@ def on_device(model: nn.Module, device: torch.device) -> nn.Module:
     return model if frozen and device.type == "mps" else model.to(device)
 
 
-def _input_layer(model: nn.Module) -> Encode | InputQuantizer:
-    return next(x for x in model.modules() if isinstance(x, Encode | InputQuantizer))
-
-
-def warn_of_another_scale(model: nn.Module, kind: str) -> None:
-    """The command's images lie in 0..1 and its events are counts, whatever the model expects."""
-    if getattr(model, "preprocessing", None):
-        return
-    layer = _input_layer(model)
-    grid = layer.grid if isinstance(layer, InputQuantizer) else (layer.step, layer.zero_point)
-    scale, zero_point = (torch.as_tensor(x, device="cpu") for x in grid)
-    low, high = (-zero_point * scale).min(), ((layer.window - zero_point) * scale).max()
-    # Black-and-white images get a scale of exactly 1, and a margin can reach a little below 0.
-    if low < -0.3 * high or (kind == "images" and scale.max() > 1):
-        logger.warning(
-            "warning: the model was made for inputs in %.3g..%.3g, but gets %s, so its answers may "
-            "be wrong; run it in Python, or let the model normalise its input before quantize",
-            low,
-            high,
-            "pixels in 0..1" if kind == "images" else "counts of events",
-        )
-
-
 def image_shape(model: nn.Module) -> tuple[int, int, int]:
     """``(channels, height, width)`` of a saved model's input."""
-    shape = _input_layer(model).shape
+    shape = input_layer(model).shape
     if len(shape) != 3:
         raise ValueError(
             f"the model takes samples shaped {list(shape)}, not images; run it in Python"
@@ -153,6 +135,29 @@ def split_for(
     model: nn.Module, args: argparse.Namespace, *, train: bool, layout: str | None = None
 ) -> Split:
     """The data that ``args`` name, in the shape that ``model`` takes."""
+    split = _loaded(model, args, train, layout)
+    if not split.drawn or getattr(model, "class_names", None) not in (None, split.classes):
+        return split
+    samples = getattr(model, "trained_on", None)
+    if samples is None and not train and not isinstance(model, Classifier):
+        logger.warning(
+            "warning: the model has no record of its training samples; unless it was trained on "
+            "other data, or on load_split's training part, the score flatters it"
+        )
+    if samples is None or not samples.by_position:
+        return split
+    logger.warning(
+        "warning: the model is from a release that kept no record of training samples, so every "
+        "fifth file of a class is held out instead, as it was then; if it was trained on this "
+        "folder and a file has since come, gone or been renamed, train it again"
+    )
+    whole = _loaded(model, args, None, layout)
+    return parted(whole, torch.from_numpy(held_out_fifth(whole.labels.numpy())))[not train]
+
+
+def _loaded(
+    model: nn.Module, args: argparse.Namespace, train: bool | None, layout: str | None
+) -> Split:
     options: Any = {
         "train": train,
         "layout": layout or args.layout,
@@ -175,11 +180,11 @@ def split_for(
         channels=channels,
         frames=max(1, channels // 2),
         encoding="first-spike" if _takes_first_spikes(model, args.data) else "frames",
-        window=_input_layer(model).window,
+        window=input_layer(model).window,
         **options,
     )
     if args.data == "recordings" and not args.sensor:
-        _check_guessed_sensor(split, train)
+        _check_guessed_sensor(split, train is not False)
     return split
 
 
@@ -200,7 +205,7 @@ def _check_guessed_sensor(split: Split, train: bool) -> None:
 
 def _takes_first_spikes(model: nn.Module, data: str) -> bool:
     """Counts give an input a scale of at least 1, and first-spike codes one of 1 / window."""
-    layer = _input_layer(model)
+    layer = input_layer(model)
     if data not in EVENT_NAMES or layer.shape[0] != 2 or not getattr(layer, "calibrated", True):
         return False
     return math.isclose(torch.as_tensor(layer.step).max().item() * layer.window, 1, rel_tol=1e-4)

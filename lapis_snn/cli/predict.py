@@ -6,16 +6,16 @@ import functools
 import torch
 
 from lapis_snn import load, plot
+from lapis_snn.cli.input_range import check_samples
 from lapis_snn.cli.options import (
     Result,
     check_output,
     image_shape,
     on_device,
-    warn_of_another_scale,
 )
 from lapis_snn.common.text import printable
 from lapis_snn.converters import freeze, to_snn
-from lapis_snn.datasets import read_image
+from lapis_snn.datasets import EventPreprocessing, read_image
 from lapis_snn.graph.runner import FrozenNetwork, SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.training.evaluation import progress_bar
@@ -37,11 +37,12 @@ def run(args: argparse.Namespace) -> Result:
         check_output(str(plot.check_picture_path(args.plot)), args.model, *args.images)
     model = on_device(load(args.model), args.device)
     shape, names = image_shape(model), getattr(model, "class_names", None)
-    warn_of_another_scale(model, "images")
+    kind = "events" if isinstance(model.preprocessing, EventPreprocessing) else "images"
     read = getattr(model, "preprocessing", None) or functools.partial(read_image, shape=shape)
     predictions = []
     for image in progress_bar(args.images, "predict"):
-        (logits,) = model(read(image)[None].to(device_of(model)))
+        check_samples(model, x := read(image)[None], kind)
+        (logits,) = model(x.to(device_of(model)))
         if logits.dim() != 1 or logits.isnan().any():
             raise ValueError(
                 f"{args.model} gives no class scores: its output is NaN or not a vector"

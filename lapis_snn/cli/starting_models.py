@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lapis_snn import load
-from lapis_snn.cli.options import split_for, warn_of_another_scale
+from lapis_snn.cli.input_range import check_split, input_layer
+from lapis_snn.cli.options import split_for
 from lapis_snn.converters import load_pretrained
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.datasets import Split, load_split
@@ -90,7 +91,11 @@ def _saved_model(args: argparse.Namespace) -> Start:
             f"--from takes a QNN that train or quantize made, but {args.start} is not one"
         )
     origin, split = _origin(model), split_for(model, args, train=True)
-    warn_of_another_scale(model, split.kind)
+    # Any other input's range follows the training data.
+    if input_layer(model).calibrated:
+        check_split(model, split)
+    if split.drawn and model.trained_on:
+        model.trained_on = dataclasses.replace(model.trained_on, by_position=False)
     model.preprocessing = split.preprocessing or model.preprocessing
     if isinstance(model, QuantizedNetwork):
         return Start(model, split, _recipe(args, _for_trained_weights(args.data)), origin)

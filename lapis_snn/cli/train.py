@@ -14,7 +14,10 @@ from lapis_snn.cli.options import (
     split_for,
     whole,
 )
+from lapis_snn.cli.own_files import is_ours
+from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.cli.starting_models import start_of
+from lapis_snn.datasets.model_data import remember_data
 from lapis_snn.models.vit import SIZES
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container
@@ -77,6 +80,8 @@ def run(args: argparse.Namespace) -> Result:
         scored = split_for(model, args, train=False)
     if args.limit:
         split, scored = take(split, args.limit), take(scored, args.limit)
+    remember_data(model, split)
+    scored = without_training_samples(model, scored, args.data)
 
     settings = settings_of(model, split, recipe, args.seed, args.amp, origin)
     finished = args.resume and out.exists() and not any(path.exists() for path in kept)
@@ -107,8 +112,8 @@ def run(args: argparse.Namespace) -> Result:
                 save_with_notes(model, out, {"run": settings})
         score = evaluate(model, scored, workers=args.workers, progress=True)
         if processes.rank() == 0:
-            for path in kept:
-                path.unlink(missing_ok=True)
+            for path in filter(is_ours, kept):
+                path.unlink()
 
     part = "validation" if args.validation else "test"
     figures = score._asdict() | {"split": part, "out": str(out), "history": history}

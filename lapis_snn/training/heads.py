@@ -40,6 +40,7 @@ class Classifier(nn.Module):
         self.features = _remove_head(backbone, self.preprocessing.shape)
         self.head: nn.Module = nn.Identity()
         self.class_names: list[str] | None = None
+        self.trained_on: Any = None
 
     def add_head(self, class_names: list[str]) -> None:
         self.head = nn.Linear(self.features, len(class_names), device=device_of(self))

@@ -14,7 +14,7 @@ from PIL import Image
 from lapis_snn import load, plot, save
 from lapis_snn.cli import main, predict
 from lapis_snn.cli import train as train_command
-from lapis_snn.converters import freeze, quantize, to_snn
+from lapis_snn.converters import freeze, to_snn
 from lapis_snn.datasets import load_split
 
 
@@ -174,17 +174,6 @@ def test_a_bad_option_is_named(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["demo", *option.split()])
     assert f"argument {option.split()[0]}" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("form", [lambda qnn: qnn, freeze])
-@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (4, -2), (255, 0)])
-def test_a_model_that_expects_another_scale_gets_a_warning(form, scale, shift, capsys, tmp_path):
-    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-    save(form(quantize(model, [torch.rand(16, 1, 8, 8) * scale + shift])), "model")
-    (picture,) = write_digits(tmp_path, (3,), 1)
-    for command in ("evaluate model --data digits --limit 4", f"predict model {picture}"):
-        assert main(command.split()) == 0
-        assert ("but gets pixels in 0..1" in capsys.readouterr().err) == (scale != 1)
 
 
 def test_a_name_that_begins_with_a_tilde_is_an_ordinary_file(figures, qnn, tmp_path):

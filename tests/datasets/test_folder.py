@@ -1,5 +1,7 @@
+import hashlib
 import logging
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from PIL import Image
 
 from lapis_snn.datasets import folder, load_split
+from lapis_snn.datasets.folder_layout import is_held_out
 
 
 def write(root, *names, size=(4, 6), mode="L"):
@@ -22,11 +25,55 @@ def contents(root, train, **options):
     return [(round(image.mean().item() * 255), split.classes[label]) for image, label in split]
 
 
-def test_every_fifth_image_of_a_class_is_held_out(tmp_path):
-    write(tmp_path, *(f"dog/{n}.png" for n in range(1, 12)), "cat/20.PNG", "cat/more/21.bmp")
-    assert contents(tmp_path, False) == [(21, "cat"), (5, "dog"), (10, "dog")]
-    assert [n for n, _ in contents(tmp_path, True)] == [20, 1, 2, 3, 4, 6, 7, 8, 9, 11]
-    assert len(contents(tmp_path, None)) == 13
+def test_a_fifth_is_held_out_whatever_other_files_there_are(tmp_path):
+    write(
+        tmp_path,
+        *(f"dog/{n}.png" for n in range(100)),
+        *(f"cat/more/{n}.BMP" for n in range(100, 200)),
+    )
+    test, training = contents(tmp_path, False), contents(tmp_path, True)
+    assert sorted(test + training) == sorted(contents(tmp_path, None))
+    assert all(19 <= [name for _, name in test].count(x) <= 21 for x in ("cat", "dog"))
+    for n in range(0, 100, 3):
+        (tmp_path / f"dog/{n}.png").unlink()
+    write(tmp_path, *(f"bird/{n}.png" for n in range(200, 220)))
+    for path in tmp_path.glob("cat/more/*"):
+        Image.open(path).save(path.with_suffix(".png"))
+        path.unlink()
+    left = {(n, name) for n, name in test if name == "cat" or n % 3}
+    assert {x for x in contents(tmp_path, False) if x[1] != "bird"} == left
+
+
+def test_the_held_out_names_never_change():
+    """Worked out from the docstring's rule, with fractions of a turn."""
+    angle = (3 - Decimal(5).sqrt()) / 2
+    for stem, form in (("img_", "IMG_{:04}"), ("caf\xe9 2/.a", "Cafe\u0301 2/{}.a"), ("", "{}")):
+        start = Decimal(int(hashlib.sha256(stem.encode()).hexdigest()[:16], 16)) / 2**64
+        expected = [(start + n * angle) % 1 < Decimal("0.2") for n in range(200)]
+        assert [is_held_out(form.format(n)) for n in range(200)] == expected
+        assert all(1 <= sum(expected[n : n + 8]) <= 2 for n in range(192))
+
+
+def test_a_copy_in_the_other_part_is_reported(tmp_path):
+    write(tmp_path, "train/cat/1.png", "train/cat/2.png", "test/cat/3.png", "test/cat/02.png")
+    with pytest.warns(UserWarning, match=r"1 test images are copies.*02\.png is of .*/2\.png"):
+        contents(tmp_path, False)
+
+
+def test_a_class_that_falls_wholly_to_the_test_part_is_reported(tmp_path):
+    held_out = next(n for n in range(9) if is_held_out(str(n)))
+    write(tmp_path, f"cat/{held_out}.png", *(f"dog/{n}.png" for n in range(10, 20)))
+    with pytest.warns(UserWarning, match="every image of 'cat' fell to the test part"):
+        assert load_split("folder", tmp_path, train=True).classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("options", [{}, {"image_size": 4, "channels": 1}])
+def test_one_message_names_every_bad_image(tmp_path, options):
+    write(tmp_path, *(f"train/cat/{n}.png" for n in range(250)))
+    for n in (7, 8, 200):
+        (tmp_path / f"train/cat/{n}.png").write_text(f"<html>{n}</html>")
+    with pytest.raises(ValueError, match=r"(?s)3 files.*/7\.png.*/8\.png.*/200\.png"):
+        load_split("folder", tmp_path, train=None, **options)
 
 
 @pytest.mark.parametrize("test", ["test", "Val", "validation"])
@@ -180,7 +227,7 @@ def test_the_shape_follows_the_images_unless_it_is_given(tmp_path):
         (["1.png"], FileNotFoundError, "no class folders"),
         (["train/1.png", "test/2.png"], FileNotFoundError, "no class folders in .*train"),
         (["train/cat/1.png", "test/Cat/2.png"], ValueError, "'Cat', which has no training images"),
-        (["a/1.png", "b/2.png"], ValueError, "each class has only one"),
+        (["a/1.png", "b/2.png"], ValueError, "none of the 2 in .* is; add images"),
     ],
 )
 def test_a_folder_that_is_no_labelled_set_is_refused(tmp_path, names, error, message):
