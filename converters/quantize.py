@@ -28,13 +28,14 @@ from lapis_snn.converters.frontend.prepare import (
     unwrapped,
 )
 from lapis_snn.converters.passes.calibrate import Settings, calibrate
-from lapis_snn.converters.passes.fit_attention import KINDS, SHIFTS
+from lapis_snn.converters.passes.dead_zones import DeadZones, check_sparsity
+from lapis_snn.converters.passes.fit_attention import KINDS, MOST_COPIES
 from lapis_snn.converters.passes.insert_quantizers import Neurons, insert_quantizers
 from lapis_snn.converters.passes.sample import checked_batches, keep_samples, spread
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.datasets.model_data import AnyPreprocessing, carry_over, check_preprocessing
 from lapis_snn.functional.attention import check_normalize
-from lapis_snn.functional.coding import MAX_WINDOW, check_window
+from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, MAX_WINDOW, Coding, check_window
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.hosts.running import device_of
@@ -60,6 +61,8 @@ def quantize(
     attention_width: int = 3,
     normalize: str = "exact",
     layer_windows: Mapping[str, int] | None = None,
+    signed: bool = False,
+    sparsity: float | None = None,
     preprocessing: AnyPreprocessing | None = None,
 ) -> QuantizedNetwork:
     """Post-training quantisation: turn a float network into a QNN, ready to fine-tune and freeze.
@@ -78,10 +81,15 @@ def quantize(
         rules: For a class of module, a function that takes one and returns its replacement.
         input_window: The window of the input, if it is not ``window``.
         attention: What becomes of softmax attention: ``"lapis"``, or ``"dot"`` to keep the product.
-        attention_width: For Lapis, 1 to 4: how many channels stand for each of q's and k's. More
-            follow the dot product more closely, and cost more synapses.
+        attention_width: For Lapis, 1 to 8: how many copies each channel of q and k gets. More
+            follow the dot product more closely. They cost distances, but no synapses.
         normalize: Of that attention, ``"exact"`` or ``"pow2"``.
         layer_windows: Other windows for some layers, by their names in the QNN.
+        signed: Let values that are no ReLU's fire on an ON or an OFF line, so that each channel's
+            usual value is silent. An input without negative values stays unsigned, and so does
+            a layer whose window is longer than 127.
+        sparsity: The share of the float model's multiply-accumulates whose input stays silent,
+            at least. Small values are silenced until the calibration samples give it.
         preprocessing: How a file becomes a sample like those of ``batches``. The QNN keeps it for
             the commands, which otherwise give it pixels in 0..1.
 
@@ -101,17 +109,22 @@ def quantize(
     check_weight_bits(weight_bits)
     check_rules(rules or {})
     check_normalize(normalize)
+    check_sparsity(sparsity)
     if attention not in tuple(KINDS):
         raise ValueError(f'attention must be "lapis" or "dot", got {attention!r}')
-    if attention_width not in tuple(SHIFTS):
-        raise ValueError(f"attention_width must be 1, 2, 3 or 4, got {attention_width!r}")
+    if attention_width not in range(1, MOST_COPIES + 1):
+        raise ValueError(f"attention_width must be 1 to {MOST_COPIES}, got {attention_width!r}")
     if hasattr(model, "graph_signature"):
         raise ValueError(EXPORTED)
     if not isinstance(model, nn.Module) or isinstance(model, FrozenNetwork):
         raise ValueError(f"model must be a float torch.nn.Module, got {type(model).__name__}")
 
-    def window_of(name: str, is_input: bool) -> int:
-        return int(windows.get(name, input_window if is_input else window))
+    def coding_of(name: str, raw_input: str | None) -> Coding:
+        steps = int(windows.get(name, window if raw_input is None else input_window))
+        has_sign = raw_input is None or bool(
+            network.signature.by_layer(samples)[raw_input].min() < 0
+        )
+        return Coding(steps, bool(signed) and has_sign and steps <= MAX_SIGNED_WINDOW)
 
     model = unwrapped(model)
     device = device_of(model)
@@ -129,18 +142,20 @@ def quantize(
         shapes = shapes_of(network, example)
         if preprocessing is not None:
             check_preprocessing(preprocessing, shapes[network.layers[0].name])
-        placement = insert_quantizers(network, shapes, window_of, weight_bits)
-        _check_layer_names(windows, placement.network)
-
         widest = max(map(math.prod, shapes.values()))
         most = max(_FEWEST_KEPT, _VALUES_KEPT // widest)
         samples = to_device(keep_samples(itertools.chain([first], each_batch), most), device)
+        placement = insert_quantizers(network, shapes, coding_of, weight_bits)
+        _check_layer_names(windows, placement.network)
+
         # Initial weights are thrown away, and should not move the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
             settings = Settings(
-                window_of, int(weight_bits), attention, int(attention_width), normalize
+                coding_of, int(weight_bits), attention, int(attention_width), normalize
             )
             qnn = calibrate(placement, samples, widest, settings).eval()
+        if sparsity:
+            DeadZones(qnn, samples).reach(sparsity)
         _warn_of_a_loss(network, qnn, samples, widest)
         carry_over(model, qnn)
         qnn.preprocessing = preprocessing or qnn.preprocessing

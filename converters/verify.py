@@ -81,13 +81,13 @@ def verify(integer_net: IntegerNetwork, snn: SpikingNetwork, batches: Batches) -
 
 
 def _outline(network: IntegerNetwork | SpikingNetwork) -> list[tuple[object, ...]]:
-    return [(node.name, node.kind, node.shape, node.window) for node in network]
+    return [(node.name, node.kind, node.shape, node.coding) for node in network]
 
 
 def as_integer_value(node: Node, spiked: Tensor) -> Tensor:
     """What a node of the SNN gives, in the form that the integer network uses."""
     if node.kind == "spikes":
-        return node.window - spiked
+        return node.coding.codes(spiked)
     if node.kind == "counts":
         return accumulate(lambda step: by_step(spiked, node.window)[step], node.window)
     return spiked

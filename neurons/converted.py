@@ -1,6 +1,7 @@
 """A converted SNN made of a host's layers and neurons, which advances step by step."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Inputs, refuse_nan
-from lapis_snn.functional import decode_ttfs, encode_ttfs
 from lapis_snn.graph import Conv, Encode, Linear, Node, SpikingNetwork
 from lapis_snn.graph.nodes.linear import FLOAT64_IS_EXACT_BELOW, by_step
 from lapis_snn.graph.sliding import pad
@@ -41,6 +41,9 @@ class Progress:
 
 class HostNetwork(nn.Module):
     """Each neuron layer fires in the window after its inputs', so depth becomes time.
+
+    A signed layer has two of the host's neurons for each value, on an axis before the batch: ON
+    and OFF. Its synapses get the ON spikes less the OFF spikes.
 
     Attributes:
         steps: How many steps one input takes.
@@ -148,17 +151,24 @@ class HostNetwork(nn.Module):
         charging = _Charging()
         if isinstance(node, Encode):
             codes = node.on_codes(progress.x[node.name]).long()
-            numbers = charging.fire(codes, codes.new_ones(()), node.window)
+            numbers = charging.fire(codes, codes.new_ones(()), *node.coding)
         else:
             numbers = node.on_spikes(charging, *(progress.values[name] for name in node.inputs))
-        margins = charging.margins.flatten(1)[:, numbers]
+        margins = charging.margins.flatten(2)[:, :, numbers]
+        if charging.dead_zone:
+            for step, of_step in enumerate(margins):
+                then = torch.full_like(numbers, step, dtype=torch.uint8)
+                resting = reference.stop_early(then, node.window, *charging.dead_zone) != step
+                of_step.masked_fill_(resting, -1)
+        margins = margins if node.signed else margins[:, 0]
         # The host's membrane is the margin plus one, which passes THRESHOLD once that is 0.
         return margins.diff(dim=0, prepend=torch.full_like(margins[:1], -1)).double()
 
     def _output(self, node: Node, progress: Progress) -> Tensor:
         if node.fires:
-            codes = decode_ttfs(torch.cat(progress.spikes[node.name]))
-            return (node.window - codes).to(torch.uint8)
+            spikes = torch.cat(progress.spikes[node.name])
+            trains = spikes[:, 0] - spikes[:, 1] if node.signed else spikes
+            return node.coding.times_of_trains(trains)
         inputs = [progress.values[name] for name in node.inputs]
         if not isinstance(node, Linear | Conv):
             with without_autocast(inputs[0].device):
@@ -177,26 +187,38 @@ class _Charging(ModuleType):
     """The reference's operations, but neurons only note how near they are to firing.
 
     Attributes:
-        margins: ``[window, ...]``: by how much each membrane is beyond its level in each step.
+        margins: ``[window, lines, ...]``: by how much each membrane is past each step's level.
+        dead_zone: The last two arguments of ``stop_early``, if the node has one.
     """
 
     def __init__(self) -> None:
         super().__init__("charging")
+        self.dead_zone: tuple[Any, ...] = ()
 
     def __getattr__(self, name: str) -> object:
         return getattr(reference, name)
 
-    def fire(self, membrane: Tensor, threshold: Tensor, window: int) -> Tensor:
-        return self._note([membrane - code * threshold for code in range(window, 0, -1)])
+    def fire(
+        self, membrane: Tensor, threshold: Tensor, window: int, signed: bool = False
+    ) -> Tensor:
+        return self._note(reference.on_levels(membrane, threshold), window, signed)
 
-    def fire_on_ladders(self, membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
-        codes = range(upper.shape[-1], 0, -1)
-        return self._note([reference.beyond_rung(membrane, upper, lower, code) for code in codes])
+    def fire_on_ladders(
+        self, membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool
+    ) -> Tensor:
+        beyond = functools.partial(reference.beyond_rung, membrane, upper, lower)
+        return self._note(beyond, upper.shape[-1] // (1 + signed), signed)
 
-    def _note(self, margins: list[Tensor]) -> Tensor:
-        self.margins = torch.stack(margins)
+    def stop_early(self, numbers: Tensor, window: int, *dead_zone: Any) -> Tensor:
+        self.dead_zone = dead_zone
+        return numbers
+
+    def _note(self, beyond: Callable[[int], Tensor], window: int, signed: bool) -> Tensor:
+        each_step = (reference.margins(beyond, step, window, signed) for step in range(window))
+        self.margins = torch.stack([torch.stack(lines) for lines in each_step])
         # In place of spike times, each neuron's number shows where the node puts its spike.
-        return torch.arange(margins[0].numel(), device=self.margins.device).view(margins[0].shape)
+        one = self.margins[0, 0]
+        return torch.arange(one.numel(), device=one.device).view(one.shape)
 
 
 def _synapses(node: Linear | Conv, layers: ModuleType) -> nn.Module:
@@ -222,8 +244,8 @@ def _synapses(node: Linear | Conv, layers: ModuleType) -> nn.Module:
 def _spike_trains(node: Linear | Conv, spikes: Tensor) -> Tensor:
     """What reaches the synapses in each step, a convolution's padding included."""
     if isinstance(node, Conv):
-        fill = node.padding_codes if node.pooled else node.window - node.padding_codes
+        fill = node.padding_codes if node.pooled else node.coding.times(node.padding_codes)
         spikes = pad(spikes, node.padding, fill)
     if node.pooled:
         return by_step(spikes, node.window).double()
-    return encode_ttfs(node.window - spikes, node.window).double()
+    return node.coding.trains(spikes).double()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from lapis_snn.functional.coding import Coding
 from lapis_snn.graph.node import Kind, Node
 from lapis_snn.graph.nodes.linear import FLOAT64_IS_EXACT_BELOW
 from lapis_snn.nn.network import unused
@@ -11,9 +12,9 @@ from lapis_snn.nn.network import unused
 N = TypeVar("N", bound=Node)
 
 
-def precision(window: int) -> int:
-    """An integer this large, rounded, still places the largest code within 1/128 of a scale."""
-    return 64 * (window + 1)
+def precision(top: int) -> int:
+    """An integer this large, rounded, still places the code ``top`` within 1/128 of a scale."""
+    return 64 * (top + 1)
 
 
 class Builder:
@@ -29,8 +30,8 @@ class Builder:
 
     @property
     def precision(self) -> int:
-        """`precision` of the longest window so far."""
-        return precision(max(node.window for node in self.nodes.values()))
+        """`precision` of the largest code so far."""
+        return precision(max(node.coding.top for node in self.nodes.values()))
 
     def add(
         self,
@@ -42,15 +43,25 @@ class Builder:
         bound: float | None = None,
         *,
         window: int | None = None,
+        signed: bool = False,
         **fields: Any,
     ) -> N:
-        """Append a node. Its window is by default its first input's, and its bound the window."""
-        window = window or inputs[0].window
-        bound = window if bound is None else bound
+        """Append a node. By default it has its first input's coding, and the top code as bound."""
+        coding = Coding(window, signed) if window else inputs[0].coding
+        bound = coding.top if bound is None else bound
         self.check_exact(bound)
         names = [source.name for source in inputs]
         name = unused(name, self.nodes)
-        node = node_type(name, names, kind, shape, window, math.ceil(bound), **fields)
+        node = node_type(
+            name,
+            names,
+            kind,
+            shape,
+            coding.window,
+            math.ceil(bound),
+            signed=coding.signed,
+            **fields,
+        )
         self.nodes[name] = node
         return node
 

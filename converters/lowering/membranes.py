@@ -108,7 +108,7 @@ class Membrane:
                 needs.append(grid / builder.precision if grids else grid)
             else:
                 if isinstance(term, Identity):
-                    grid = term.weight.abs() / precision(term.source.node.window)
+                    grid = term.weight.abs() / precision(term.source.node.coding.top)
                 else:
                     grid = term.natural_unit
                 # Nor may a faint channel drag its unit towards zero. It keeps more bits where

@@ -82,8 +82,8 @@ class Identity:
 
     def emit(self, builder: Builder, unit: Tensor, bias: Tensor) -> Held:
         weight = (self.weight / unit).round()
-        bias = bias - weight * self.source.zero_point
         source = self.source.node
+        bias = bias + weight * (source.coding.silent - self.source.zero_point)
         bound = weight.abs() * source.bound + bias.abs()
         node = builder.add(
             Skip,
@@ -143,7 +143,9 @@ class Synapses:
             finer = ratio.log2().floor().exp2()
             gain = finer * (1 + (self._error(2 * finer * unit) < self._error(finer * unit)))
         rows = self._rounded(gain * unit)
-        bias = bias - gain * (rows * self._rows(self.zero_points.expand_as(self.weight))).sum(-1)
+        silent = self.source.coding.silent
+        centres = self._rows((silent - self.zero_points).expand_as(self.weight))
+        bias = bias + gain * (rows * centres).sum(-1)
         bound = gain * rows.abs().sum(-1) * self.source.bound + bias.abs()
         node = builder.add(
             self.node_type,
@@ -156,6 +158,7 @@ class Synapses:
             weight_bits=self.bits,
             gain=gain.long(),
             bias=bias.long(),
+            silent_charge=(gain * silent * rows.sum(-1)).long() if silent else 0,
             pooled=self.source.kind == "counts",
             **self.geometry,
         )

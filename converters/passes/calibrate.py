@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lapis_snn.common.batches import Inputs, count_samples, split_samples, take_samples
-from lapis_snn.converters.passes.choose_ranges import Coding, choose_grid
+from lapis_snn.converters.passes.choose_ranges import Demands, choose_grid
 from lapis_snn.converters.passes.fit_attention import Observed, convert_attention
 from lapis_snn.converters.passes.importance import measure_importance, of_places
 from lapis_snn.converters.passes.insert_quantizers import Neurons, Placement
@@ -17,6 +17,7 @@ from lapis_snn.converters.passes.padding import without_padding
 from lapis_snn.converters.passes.round_weights import Examples, quantized_twin, round_into
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
+from lapis_snn.functional.coding import Coding
 from lapis_snn.nn import InputQuantizer, LaplexLinear, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork
 
@@ -32,7 +33,7 @@ _PIECES_FOR_IMPORTANCE = 3
 class Settings:
     """The arguments of `quantize` that calibration needs."""
 
-    window_of: Callable[[str, bool], int]
+    coding_of: Callable[[str, str | None], Coding]
     weight_bits: int
     attention: str
     attention_width: int
@@ -81,7 +82,7 @@ def calibrate(
             )
         elif isinstance(module, SoftmaxAttention):
             seen = Observed([*map(real, exact)], [*map(real, read)], read_scales, importance[name])
-            options = settings.window_of(name, False), settings.normalize, settings.weight_bits
+            options = settings.coding_of(name, None), settings.normalize, settings.weight_bits
             module = convert_attention(
                 module, seen, settings.attention, settings.attention_width, *options
             )
@@ -122,12 +123,14 @@ def _run(module: nn.Module, inputs: list[Tensor], piece: int) -> Tensor:
 
 
 def _quantizer(neurons: Neurons, values: Tensor, importance: Tensor, is_input: bool) -> Quantizer:
-    axis, window = neurons.axis, neurons.window
+    axis, (window, signed) = neurons.axis, neurons.coding
     channels = None if axis is None else (values.shape[axis], *[1] * (values.dim() - 1 - axis))
     if is_input:
-        quantizer: Quantizer = InputQuantizer(values.shape[1:], window, channels=channels)
+        quantizer: Quantizer = InputQuantizer(
+            values.shape[1:], window, channels=channels, signed=signed
+        )
     else:
-        quantizer = Quantizer(window, channels=channels)
-    coding = Coding(window, neurons.limits, neurons.with_zero)
-    quantizer.to(values.device).set_grid(*choose_grid(values, axis, importance, coding))
+        quantizer = Quantizer(window, channels=channels, signed=signed)
+    demands = Demands(neurons.coding, neurons.limits, neurons.with_zero)
+    quantizer.to(values.device).set_grid(*choose_grid(values, axis, importance, demands))
     return quantizer

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.converters.passes.choose_ranges import Coding, choose_grid
+from lapis_snn.converters.passes.choose_ranges import Demands, choose_grid
 from lapis_snn.converters.passes.importance import of_channels, of_places
 from lapis_snn.converters.passes.round_weights import Examples, round_into
 from lapis_snn.converters.rules.linear import float_linear
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
+from lapis_snn.functional.coding import Coding
 from lapis_snn.nn.converted_attention import (
     ConvertedAttention,
     DistanceAttention,
@@ -22,10 +23,8 @@ from lapis_snn.nn.converted_attention import (
 
 KINDS = {"lapis": DistanceAttention, "dot": DotAttention}
 
-# For each number of copies of a channel, where their zeros lie, in standard deviations of q.
-# They are the thresholds of the best quantiser of a normal distribution (Lloyd and Max).
-SHIFTS = {1: [0.0], 2: [-0.61, 0.61], 3: [-0.98, 0.0, 0.98], 4: [-1.24, -0.38, 0.38, 1.24]}
-_CODED_RANGE = 6.0
+MOST_COPIES = 8
+_DEVIATIONS_CODED = 9.0
 _STEPS, _TOKENS_A_STEP = 120, 400
 
 
@@ -52,7 +51,7 @@ def convert_attention(
     seen: Observed,
     kind: str,
     copies: int,
-    window: int,
+    coding: Coding,
     normalize: str,
     bits: int,
 ) -> ConvertedAttention:
@@ -64,9 +63,9 @@ def convert_attention(
     seen = Observed(exact, rounded, seen.scales, importance, added)
     queries, keys, v = seen.exact
     q, k = softmax.query(queries) * softmax.scale, softmax.key(keys)
-    width = q.shape[2] * (copies if kind == "lapis" else 1)
-    sizes = queries.shape[2], keys.shape[2], width, v.shape[2], softmax.heads
-    layer = KINDS[kind](*sizes, window, normalize, bits).to(q.device)
+    sizes = queries.shape[2], keys.shape[2], q.shape[2], v.shape[2], softmax.heads
+    options: Any = {"signed": coding.signed, "copies": copies if kind == "lapis" else 1}
+    layer = KINDS[kind](*sizes, coding.window, normalize, bits, **options).to(q.device)
     layer.masking = softmax.masking
     layer.value_mean.copy_(v.mean((0, 1)))
     projections = [_scaled(softmax.query, softmax.scale), _scaled(softmax.key, 1)]
@@ -89,15 +88,15 @@ def _scaled(linear: Any, factor: float) -> nn.Linear:
 
 def _fit_products(layer: DotAttention, q: Tensor, k: Tensor, seen: Observed) -> None:
     """Widen the ranges of q and k alike, until their scales have one product in each head."""
-    coding = Coding(layer.window)
+    demands = Demands(layer.query_codes.coding)
     # An error in a channel of q counts by the variance of that channel of k, and the reverse.
     places = of_places(seen.importance, -1)[:, None]
     importance = (places * k.var((0, 1), correction=0), q.square().mean((0, 1)).expand_as(k[0]))
-    grids = [choose_grid(x, 2, y[None], coding) for x, y in zip((q, k), importance, strict=True)]
+    grids = [choose_grid(x, 2, y[None], demands) for x, y in zip((q, k), importance, strict=True)]
     products = (grids[0][0] * grids[1][0]).view(layer.heads, -1)
     widening = (products.amax(1, keepdim=True) / products).sqrt().flatten()
     for codes, (scale, zero_point) in zip((layer.query_codes, layer.key_codes), grids, strict=True):
-        middle = layer.window / 2
+        middle = demands.coding.top / 2
         codes.set_grid(scale * widening, (middle + (zero_point - middle) / widening).round().long())
 
 
@@ -105,20 +104,22 @@ def _fit_distances(
     layer: DistanceAttention, projections: list[nn.Linear], q: Tensor, k: Tensor, seen: Observed
 ) -> list[nn.Linear]:
     """Map q and k so that distances rank keys as products did, and fold the maps in."""
-    scale = _CODED_RANGE / layer.window
-    layer.timing_codes.set_grid(q.new_tensor([scale]), q.new_tensor([layer.window // 2]))
+    codes = layer.timing_codes.requires_grad_(False)
+    # Beyond every k, it makes no difference how large q is. So the codes need only cover k.
+    scale = _DEVIATIONS_CODED / _spread(layer.copies) / codes.coding.top
+    codes.set_grid(q.new_tensor([scale]), q.new_tensor([codes.coding.top // 2]))
     q, k, v = (split_heads(x, layer.heads) for x in (q, k, seen.exact[2] - layer.value_mean))
     target = join_heads(nn.functional.scaled_dot_product_attention(q, k, v, seen.added, scale=1.0))
-    whitenings, maps, offsets, tau = _closed_form(q, k, layer.width // (q.shape[1] * q.shape[3]))
+    whitenings, maps, shifts, tau = _closed_form(q, k, layer.copies)
     whitened = [(x - mean) @ matrix for x, (mean, matrix) in zip((q, k), whitenings, strict=True)]
     log_tau = (tau / scale).log()
 
     weights = of_places(seen.importance, -1)[:, None] * of_channels(seen.importance, -1)
     weights = weights / (weights * target.square()).mean().clamp(min=1e-30)
-    for tensor in (*maps, *offsets, log_tau):
+    for tensor in (*maps, shifts, log_tau):
         tensor.requires_grad_()
     optimizer = torch.optim.Adam(
-        [{"params": maps, "lr": 0.0015}, {"params": [*offsets, log_tau], "lr": 0.016}]
+        [{"params": maps, "lr": 0.0015}, {"params": [shifts, log_tau], "lr": 0.016}]
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     random = torch.Generator().manual_seed(0)
@@ -127,8 +128,10 @@ def _fit_distances(
             chosen = torch.randperm(len(q), generator=random)[
                 : max(2, _TOKENS_A_STEP // q.shape[2])
             ]
-            mapped = [x[chosen] @ m + o for x, m, o in zip(whitened, maps, offsets, strict=True)]
-            q_codes, k_codes = map(layer.timing_codes.requires_grad_(False).codes, mapped)
+            q_codes, k_codes = (
+                codes.codes((x[chosen] @ m).repeat(1, 1, 1, layer.copies) + shift)
+                for x, m, shift in zip(whitened, maps, (shifts, 0), strict=True)
+            )
             added = None if seen.added is None else seen.added[chosen]
             mixed = mix_by_distance(q_codes, k_codes, v[chosen], log_tau.exp(), "exact", added)
             optimizer.zero_grad()
@@ -136,18 +139,21 @@ def _fit_distances(
             optimizer.step()
             schedule.step()
     layer.log_tau.copy_(log_tau)
+    shared = shifts.unflatten(2, (layer.copies, -1)).mean(2)
+    if layer.copies > 1:
+        layer.shifts.copy_((shifts.flatten() - layer.copied(shared.flatten())) / scale)
     return [
         _folded(linear, mean, matrix @ fitted, offset)
         for linear, (mean, matrix), fitted, offset in zip(
-            projections, whitenings, maps, offsets, strict=True
+            projections, whitenings, maps, (shared, 0), strict=True
         )
     ]
 
 
 def _closed_form(
     q: Tensor, k: Tensor, copies: int
-) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor], list[Tensor], Tensor]:
-    """For each head, the means and matrices that whiten q and k, the maps and offsets, and tau.
+) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor], Tensor, Tensor]:
+    """For each head, the means and matrices that whiten q and k, their maps, q's shifts, and tau.
 
     With ``Cq^(1/2) Ck^(1/2) = U S V^T``, the whitened ``a = q Cq^(-1/2) U`` and
     ``b = k Ck^(-1/2) V`` give ``q.k = sum(S a b)``. For a random rotation R,
@@ -161,27 +167,41 @@ def _closed_form(
     device, heads, channels = q.device, q.shape[1], q.shape[3]
     (q_mean, q_root, q_inverse), (k_mean, k_root, k_inverse) = map(_moments, (q, k))
     u, strengths, v_t = torch.linalg.svd(q_root @ k_root)
-    strengths, shifts = strengths.clamp(min=1e-12), torch.tensor(SHIFTS[copies]).double()
+    strengths, shifts = strengths.clamp(min=1e-12), _shifts(copies)
     random = torch.Generator().manual_seed(0)
     rotation = torch.linalg.qr(torch.randn(heads, channels, channels, generator=random).double()).Q
     variance = strengths.mean(1)
-    mixing = ((strengths / variance[:, None]).sqrt()[:, :, None] * rotation).repeat(1, 1, copies)
+    mixing = (strengths / variance[:, None]).sqrt()[:, :, None] * rotation
     head_start = (q_mean @ k_root @ v_t.mT / strengths[:, None]).clamp(-3, 3)
-    # A finer staircase leaves more to gain from a narrow k.
-    spread = 1.4 + 0.3 * copies
+    spread = _spread(copies)
     width = math.hypot(spread, 1 / spread)
     tau = math.sqrt(2 / math.pi) * torch.exp(-shifts.square() / 2).sum() / (variance * width)
 
     def moved(*tensors: Tensor) -> list[Tensor]:
         return [x.to(device, torch.float32) for x in tensors]
 
-    offset = spread * head_start @ mixing + width * shifts.repeat_interleave(channels)
+    offset = (spread * head_start @ mixing).repeat(1, 1, copies)
+    offset += width * shifts.repeat_interleave(channels)
     return (
         [tuple(moved(q_mean, q_inverse @ u)), tuple(moved(k_mean, k_inverse @ v_t.mT))],  # type: ignore[list-item]
         moved(spread * mixing, mixing / spread),
-        moved(offset, torch.zeros_like(offset)),
+        moved(offset)[0],
         moved(tau)[0],
     )
+
+
+def _shifts(copies: int) -> Tensor:
+    """Where the zeros of a channel's copies lie, in standard deviations of q.
+
+    They are the thresholds of the best uniform quantiser of a normal distribution, whose spacing
+    for n levels is near ``2.55 / n^0.7``.
+    """
+    return (torch.arange(copies).double() - (copies - 1) / 2) * 2.55 / (copies + 1) ** 0.7
+
+
+def _spread(copies: int) -> float:
+    """A finer staircase leaves more to gain from a narrow k."""
+    return 1.4 + 0.3 * copies
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -195,7 +215,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean.double().cpu(), (axes * roots) @ axes.mT, (axes / roots) @ axes.mT
 
 
-def _folded(linear: nn.Linear, mean: Tensor, matrix: Tensor, offset: Tensor) -> nn.Linear:
+def _folded(linear: nn.Linear, mean: Tensor, matrix: Tensor, offset: Any) -> nn.Linear:
     """``x -> (linear(x) - mean) @ matrix + offset`` for each head, as one layer."""
     heads, channels, _ = matrix.shape
     weight = matrix.mT @ linear.weight.view(heads, channels, -1)

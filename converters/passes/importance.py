@@ -6,14 +6,21 @@ import torch
 from torch import Tensor
 
 from lapis_snn.common.batches import Inputs, map_tensors
-from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.network import Layer, Network
 
 # Among fewer values, chance alone makes some samples much larger than others.
 _FEWEST_TO_BE_ODD = 256
 
 
 def measure_importance(
-    network: QuantizedNetwork, pieces: Iterable[Inputs], names: Collection[str]
+    network: Network[Layer], pieces: Iterable[Inputs], names: Collection[str]
+) -> dict[str, Tensor]:
+    """`squared_gradients`, each with a mean of 1."""
+    return {name: _around_one(x) for name, x in squared_gradients(network, pieces, names).items()}
+
+
+def squared_gradients(
+    network: Network[Layer], pieces: Iterable[Inputs], names: Collection[str]
 ) -> dict[str, Tensor]:
     """For each named layer, the squared gradient of the results, shaped like a batch of one.
 
@@ -35,7 +42,7 @@ def measure_importance(
             gradients = torch.autograd.grad(loss, [values[name] for name in names])  # type: ignore[arg-type]
         for name, gradient in zip(names, gradients, strict=True):
             totals[name] = gradient.double().square().sum(0, keepdim=True) + totals.get(name, 0)
-    return {name: _around_one(total) for name, total in totals.items()}
+    return totals
 
 
 def of_channels(importance: Tensor, axis: int | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lapis_snn.converters.lowering.terms import FEWEST_BITS_FOR_A_SHIFT, compact
 from lapis_snn.converters.rules import RULES
 from lapis_snn.converters.rules.rule import STREAM, WITH_ZERO, Form, Need, Shape, Spikes
+from lapis_snn.functional.coding import Coding
 from lapis_snn.nn import InputQuantizer, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to, unused
 from lapis_snn.nn.pointwise import Pointwise
@@ -33,7 +34,7 @@ class Neurons(nn.Module):
         super().__init__()
         self.limits, self.clips, self.with_zero = limits, clips, clips
         self.axis: int | None = None
-        self.window = 0
+        self.coding = Coding(0)
 
     def forward(self, x: Tensor) -> Tensor:
         return x.clamp(*self.limits) if self.clips else x.view_as(x)
@@ -56,7 +57,7 @@ class Placement:
 def insert_quantizers(
     network: QuantizedNetwork,
     shapes: dict[str, Shape],
-    window_of: Callable[[str, bool], int],
+    coding_of: Callable[[str, str | None], Coding],
     weight_bits: int,
 ) -> Placement:
     """Put `Neurons` into a float network, such that `freeze` can lower every layer.
@@ -64,11 +65,12 @@ def insert_quantizers(
     Neurons get a scale for each channel, unless synapses read them along another axis.
 
     Args:
-        window_of: Gives the window of neurons, from their name and whether they code an input.
+        coding_of: Gives the coding of neurons, from their name and the raw input that they code,
+            if any. A ReLU's is never signed.
     """
     retreats: Counter[str] = Counter()
     while True:
-        placer = _Placer(network, shapes, window_of, weight_bits, retreats)
+        placer = _Placer(network, shapes, coding_of, weight_bits, retreats)
         placement = placer.place()
         if not placer.misread:
             return placement
@@ -80,11 +82,11 @@ class _Placer:
         self,
         network: QuantizedNetwork,
         shapes: dict[str, Shape],
-        window_of: Callable[[str, bool], int],
+        coding_of: Callable[[str, str | None], Coding],
         weight_bits: int,
         retreats: Counter[str],
     ) -> None:
-        self.network, self.shapes, self.window_of = network, dict(shapes), window_of
+        self.network, self.shapes, self.coding_of = network, dict(shapes), coding_of
         self.weight_bits, self.retreats = weight_bits, retreats
         self.layers: dict[str, Layer] = {}
         self.forms: dict[str, Form] = {}
@@ -92,6 +94,7 @@ class _Placer:
         self.reads: dict[str, list[Tensor]] = {}
         self.made: dict[tuple[str, object], str] = {}
         self.renamed: dict[str, str] = {}
+        self.raw_inputs: dict[str, str] = {}
         self.misread: set[str] = set()
         self.readers: dict[str, list[Layer]] = {name: [] for name in network.names}
         for layer in network.layers:
@@ -136,7 +139,7 @@ class _Placer:
             return
         lone = len(self.network.signature.inputs) == 1
         name = self.renamed[raw] = self._unused("input" if lone else raw.lstrip("."))
-        self.shapes[name] = shape
+        self.shapes[name], self.raw_inputs[name] = shape, raw
         self._add_neurons(name, Neurons(), None, [1, -1] if len(shape) > 1 else [1])
 
     def _add_layer(self, name: str, module: nn.Module, inputs: tuple[str, ...]) -> None:
@@ -212,22 +215,23 @@ class _Placer:
         axis = [*axes, None][min(self.retreats[name], len(axes))]
         if axis is not None and shape and (1, *shape)[axis] > 1:
             neurons.axis = axis % (len(shape) + 1)
-        neurons.window = self.window_of(name, source is None)
+        window, signed = self.coding_of(name, None if source else self.raw_inputs[name])
+        neurons.coding = Coding(window, signed and not neurons.clips)
         self._add_codes(name, neurons, (source,) if source else (), shape)
 
     def _add_codes(
         self, name: str, module: Neurons | Quantizer, inputs: tuple[str, ...], shape: Shape
     ) -> None:
         if isinstance(module, Neurons):
-            channels, signed = Form.of("spikes", shape, module.axis).channels, not module.clips
+            channels, shifted = Form.of("spikes", shape, module.axis).channels, not module.clips
         else:
             scale, zero_point = module.grid
             channels = torch.arange(scale.numel()).view(scale.shape).expand(1, *shape)
-            signed = bool(torch.as_tensor(zero_point).any())
+            shifted = module.signed or bool(torch.as_tensor(zero_point).any())
         first = sum(map(len, self.numbers.values()))
         self.numbers[name] = range(first, first + int(compact(channels).max()) + 1)
         numbered = (compact(channels) + first).expand(1, *shape)
-        self.forms[name] = Form("spikes", numbered, frozenset([name]), signed, module.window)
+        self.forms[name] = Form("spikes", numbered, frozenset([name]), shifted, module.coding)
         self.layers[name], self.shapes[name] = Layer(name, module, inputs), shape
 
     def _neurons_behind(self, source: str) -> dict[str, Neurons]:

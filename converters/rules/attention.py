@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from lapis_snn import graph
-from lapis_snn.converters.lowering.builder import Builder
+from lapis_snn.converters.lowering.builder import Builder, precision
 from lapis_snn.converters.lowering.membranes import Membrane, Pending, Signal
-from lapis_snn.converters.lowering.terms import Codes, compact
+from lapis_snn.converters.lowering.terms import Codes, compact, uniform
 from lapis_snn.converters.rules.arithmetic import batch_norm
-from lapis_snn.converters.rules.fire import codes_of, fire
+from lapis_snn.converters.rules.fire import codes_of, fire, firing_of
 from lapis_snn.converters.rules.linear import expect_codes, linear
 from lapis_snn.converters.rules.norm import dividing
 from lapis_snn.converters.rules.rule import Form, Spikes, along, lowers
+from lapis_snn.converters.rules.shape import move
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.converters.rules.text import node_of
 from lapis_snn.graph.nodes.attention import LARGEST_AFFINITY, affinity_table
-from lapis_snn.nn import LapisAttention, Quantizer
+from lapis_snn.nn import LapisAttention, Quantizer, wiring
 from lapis_snn.nn.converted_attention import DistanceAttention, DotAttention
 from lapis_snn.nn.masking import Masking
 from lapis_snn.nn.tokens import Projection
 
 _CONVERTED = (
     "query_features key_features width value_features heads window normalize weight_bits "
-    "bias_shape padding"
+    "bias_shape padding signed copies"
 )
 # The table of a dot product's gaps has at least half as many entries that are not 0.
 _GAPS = 4096
@@ -82,9 +83,10 @@ def _converted(
         return fire(builder, f"{name}.{role}", codes, membrane)
 
     if isinstance(layer, DistanceAttention):
-        q = rounded("q", "query", layer.timing_codes, queries)
-        k = rounded("k", "key", layer.timing_codes, keys)
+        q = _copies_of_q(builder, name, layer, queries)
+        k = _copied(builder, f"{name}.k", layer, rounded("k", "key", layer.timing_codes, keys))
         affinities = _distance_affinities(builder, name, layer.tau, q, k, mask)
+        affinities.copies = layer.copies  # type: ignore[assignment]
     else:
         q = rounded("q", "query", layer.query_codes, queries)
         k = rounded("k", "key", layer.key_codes, keys)
@@ -97,7 +99,7 @@ def _converted(
     def mix(neurons: str, quantizer: Quantizer) -> Codes:
         centre = (layer.value_mean / v.step).round()
         zero_points = v.zero_point + centre
-        bound = v.shape[-2] * LARGEST_AFFINITY * (v.node.window + int(zero_points.abs().max()))
+        bound = v.shape[-2] * LARGEST_AFFINITY * (v.node.coding.top + int(zero_points.abs().max()))
         fields = dividing(builder, quantizer, shape, v.step, centre * v.step, bound)
         node = builder.add(
             graph.Mix,
@@ -105,15 +107,39 @@ def _converted(
             [affinities, v.node],
             "spikes",
             shape,
-            window=quantizer.window,
+            **firing_of(quantizer, shape),
             normalize=layer.normalize,
             zero_points=by_head(zero_points),
             input_window=v.node.window,
+            input_signed=v.node.signed,
             **{key: by_head(x) for key, x in fields.items()},
         )
         return codes_of(node, quantizer)
 
     return Pending(name, shape, mix)
+
+
+def _copies_of_q(builder: Builder, name: str, layer: DistanceAttention, tokens: Codes) -> Codes:
+    """Neurons that read one membrane, each copy with thresholds shifted by its own zero point."""
+    membrane = linear(builder, f"{name}.query", layer.query, tokens)
+    codes = layer.timing_codes
+    if layer.copies > 1:
+        scale, zero_point = codes.grid
+        membrane.settle(
+            builder, coarsest=uniform(1, tokens.shape) * scale / precision(codes.coding.top)
+        )
+        codes = Quantizer(codes.window, channels=layer.shifts.shape, signed=codes.signed)
+        codes.set_grid(scale.expand_as(layer.shifts), zero_point + layer.whole_shifts().long())
+    return fire(builder, f"{name}.q", codes, _copied(builder, f"{name}.query", layer, membrane))
+
+
+def _copied(builder: Builder, name: str, layer: DistanceAttention, x: Signal) -> Any:
+    """Each head's channels, wired to as many places as there are copies."""
+    if layer.copies == 1:
+        return x
+    take = wiring.Take(len(x.shape), layer.width * layer.copies)
+    take.indices.copy_(layer.copied(torch.arange(layer.width)))
+    return move(builder, f"{name}.copies", take, x)
 
 
 class _Mask(NamedTuple):
@@ -135,7 +161,7 @@ def _distance_affinities(
 ) -> graph.Node:
     if not (tau.isfinite() & (tau > 1e-9)).all():
         raise ValueError(f"its tau is {tau.tolist()}; training has diverged")
-    longest = q.shape[-1] // len(tau) * q.node.window
+    longest = q.shape[-1] // len(tau) * q.node.coding.top
     if mask is None:
         mantissas, octaves = affinity_table(tau, longest)
         return _affinities(
@@ -164,7 +190,7 @@ def _dot_affinities(
     if not products.allclose(worth.expand_as(products), 1e-3, 0):
         raise ValueError("the scales of q and k must have one product in all channels of a head")
     zero_points = along(q.zero_point, -1, q.shape).long().contiguous()
-    if zero_points.abs().max() + q.node.window >= 2**15:
+    if zero_points.abs().max() + q.node.coding.top >= 2**15:
         raise ValueError("q is nearly constant, and far from 0; calibrate on more varied samples")
     vanishing = math.log(2 * LARGEST_AFFINITY) / worth
     shifts = (vanishing / (_GAPS - 1)).log2().ceil().clamp(0, 62)

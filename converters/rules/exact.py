@@ -13,6 +13,7 @@ from lapis_snn.converters.lowering.terms import Codes, Held, compact, uniform
 from lapis_snn.converters.rules.fire import codes_of, levels_of
 from lapis_snn.converters.rules.linear import expect_codes
 from lapis_snn.converters.rules.rule import RULES, along, lowers
+from lapis_snn.functional.coding import Coding
 from lapis_snn.nn.synapses import under_each_weight
 
 
@@ -27,6 +28,7 @@ class Rounding(nn.Module):
     def __init__(self, levels: Tensor, scale: Tensor, zero_point: Tensor) -> None:
         super().__init__()
         self.levels, self.grid, self.window = levels, (scale, zero_point), levels.shape[-1]
+        self.coding, self.spared_tokens = Coding(self.window), None
         self.shape: tuple[int, ...] = ()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -53,28 +53,28 @@ def _clamp(node: Node, input: Node, min: float | None = None, max: float | None 
     return Call(Pointwise("hardtanh", finite.tolist()), [input])
 
 
-@lowers({InputQuantizer: "shape window channels"})
+@lowers({InputQuantizer: "shape window channels signed spared_tokens"})
 def _encode(builder: Builder, name: str, layer: InputQuantizer) -> Codes:
     scale, zero_point = (torch.as_tensor(x).tolist() for x in layer.grid)
-    fields: dict[str, Any] = {"window": layer.window, "step": scale, "zero_point": zero_point}
+    fields = firing_of(layer, layer.shape) | {"step": scale, "zero_point": zero_point}
     return codes_of(builder.add(graph.Encode, name, [], "spikes", layer.shape, **fields), layer)
 
 
-@lowers({Quantizer: "window zero_point channels"})
+@lowers({Quantizer: "window zero_point channels signed spared_tokens"})
 def fire(builder: Builder, name: str, layer: Quantizer, x: Signal) -> Codes:
     if isinstance(x, Pending):
         return x.fire(name, layer)
     scale, zero_point = grid_of(layer, x.shape)
-    held = as_membrane(name, x).settle(builder, coarsest=scale / precision(layer.window))
+    held = as_membrane(name, x).settle(builder, coarsest=scale / precision(layer.coding.top))
     threshold = compact(scale / held.weight).round()
-    builder.check_exact((threshold * (zero_point.abs() + layer.window)).max().item())
+    builder.check_exact((threshold * (zero_point.abs() + layer.coding.top)).max().item())
     node = builder.add(
         graph.Fire,
         name,
         [held.node],
         "spikes",
         x.shape,
-        window=layer.window,
+        **firing_of(layer, x.shape),
         threshold=threshold.long(),
         zero_point=zero_point.long() if zero_point.numel() > 1 else int(zero_point),
     )
@@ -88,6 +88,15 @@ def _rectify(builder: Builder, name: str, layer: nn.ReLU, x: Signal) -> Membrane
     return Membrane.of(name, x.shape, replace(held, node=node))
 
 
+def firing_of(quantizer: Any, shape: Shape) -> dict[str, Any]:
+    """The fields that give neurons of ``shape`` the quantiser's coding and dead zone."""
+    fields = quantizer.coding._asdict()
+    if quantizer.spared_tokens is not None and quantizer.dead_zone.any():
+        dead_zone = compact(uniform(1, shape) * quantizer.dead_zone).to(torch.uint8)
+        fields |= {"dead_zone": dead_zone, "spared_tokens": quantizer.spared_tokens}
+    return fields
+
+
 def grid_of(quantizer: Quantizer, shape: Shape) -> tuple[Tensor, Tensor]:
     """Its scale and zero point, with the axes of a sample of ``shape``."""
     scale, zero_point = (compact(uniform(1, shape) * x) for x in quantizer.grid)
@@ -97,11 +106,12 @@ def grid_of(quantizer: Quantizer, shape: Shape) -> tuple[Tensor, Tensor]:
 
 
 def levels_of(quantizer: Any, shape: Shape) -> Tensor:
-    """``[..., window]``: the least value for each code from 1 on, with the axes of a sample."""
+    """``[..., top]``: the least value for each code from 1 on, with the axes of a sample."""
     if hasattr(quantizer, "levels"):
         return uniform(1, shape)[..., None] * quantizer.levels
     scale, zero_point = grid_of(quantizer, shape)
-    return (torch.arange(1, quantizer.window + 1) - zero_point[..., None] - 0.5) * scale[..., None]
+    codes = torch.arange(1, quantizer.coding.top + 1)
+    return (codes - zero_point[..., None] - 0.5) * scale[..., None]
 
 
 def codes_of(node: graph.Node, quantizer: Quantizer) -> Codes:

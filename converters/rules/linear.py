@@ -128,7 +128,7 @@ def _convolve(builder: Builder, name: str, layer: QuantizedConv2d, x: Signal) ->
     step, zero_points = (along(part, 0, x.shape) for part in (x.step, x.zero_point))
     # torch has already worked out "same" and "valid" here, last axis first.
     around = layer._reversed_padding_repeated_twice
-    padding_codes = zero_points.clamp(0, x.node.window)
+    padding_codes = zero_points.clamp(0, x.node.coding.top)
     if any(around) and (padding_codes != zero_points).any():
         raise ValueError("it pads with zeros, but no code of its input stands for 0")
     geometry = {

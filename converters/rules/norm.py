@@ -25,7 +25,7 @@ from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Pending, Signal, as_membrane, in_one_unit
 from lapis_snn.converters.lowering.terms import Codes, compact
 from lapis_snn.converters.rules.arithmetic import translate_batch_norm
-from lapis_snn.converters.rules.fire import codes_of, grid_of
+from lapis_snn.converters.rules.fire import codes_of, firing_of, grid_of
 from lapis_snn.converters.rules.rule import Form, lowers
 from lapis_snn.converters.rules.shape import move
 from lapis_snn.nn import Quantizer, wiring
@@ -169,7 +169,7 @@ def _norm(builder: Builder, name: str, layer: Norm, x: Signal) -> Pending:
             [held.node],
             "spikes",
             x.shape,
-            window=quantizer.window,
+            **firing_of(quantizer, x.shape),
             axes=len(axes),
             centred=layer.centred,
             floor=floor,
@@ -199,8 +199,10 @@ def _norm_of_groups(builder: Builder, name: str, layer: nn.GroupNorm, x: Signal)
             values = getattr(layer, part).view(-1, *[1] * len(shape[2:]))
             setattr(norm, part, nn.Parameter(grouped(values)))
         scale, zero_point = map(grouped, torch.broadcast_tensors(*grid_of(quantizer, x.shape)))
-        alike = Quantizer(quantizer.window, channels=scale.shape)
+        alike = Quantizer(quantizer.window, channels=scale.shape, signed=quantizer.signed)
         alike.set_grid(scale.contiguous(), zero_point.contiguous())
+        if (dead_zone := firing_of(quantizer, x.shape).get("dead_zone")) is not None:
+            alike.set_dead_zone(grouped(dead_zone).expand_as(scale))
         groups = move(builder, f"{name}.input", wiring.Reshape(shape), as_membrane(name, x))
         node = _norm(builder, name, norm, groups).fire(f"{neurons}.groups", alike).node
         return codes_of(builder.add(graph.Reshape, neurons, [node], "spikes", x.shape), quantizer)

@@ -86,5 +86,5 @@ def _surround(builder: Builder, name: str, layer: wiring.Pad, x: Signal) -> Sign
 
 def _has_a_spike_for_zero(x: Codes, axis: int) -> bool:
     alike = x.step.shape[axis] == x.zero_point.shape[axis] == 1
-    in_window = torch.equal(x.zero_point, x.zero_point.clamp(0, x.node.window))
+    in_window = torch.equal(x.zero_point, x.zero_point.clamp(0, x.node.coding.top))
     return x.node.kind == "spikes" and alike and in_window

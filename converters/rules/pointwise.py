@@ -24,7 +24,7 @@ from lapis_snn.converters.lowering.builder import Builder, precision
 from lapis_snn.converters.lowering.membranes import Pending, Signal, as_membrane
 from lapis_snn.converters.lowering.terms import Codes
 from lapis_snn.converters.rules.arithmetic import scaled
-from lapis_snn.converters.rules.fire import codes_of, grid_of, levels_of
+from lapis_snn.converters.rules.fire import codes_of, firing_of, grid_of, levels_of
 from lapis_snn.converters.rules.rule import lowers, pending
 from lapis_snn.nn import Quantizer, wiring
 from lapis_snn.nn.pointwise import Pointwise
@@ -134,10 +134,11 @@ def _pointwise(builder: Builder, name: str, layer: Pointwise, x: Signal) -> Pend
     def fire(neurons: str, quantizer: Quantizer) -> Codes:
         scale, _ = grid_of(quantizer, x.shape)
         # No function here is much steeper than 1, so a unit this fine places every rung.
-        held = as_membrane(name, x).settle(builder, coarsest=scale / precision(quantizer.window))
+        coarsest = scale / precision(quantizer.coding.top)
+        held = as_membrane(name, x).settle(builder, coarsest)
         levels = levels_of(quantizer, x.shape)
         upper, lower = _ladders(layer, levels, held.weight[..., None], held.node.bound)
-        fields: dict[str, Any] = {"window": quantizer.window, "upper": upper, "lower": lower}
+        fields = firing_of(quantizer, x.shape) | {"upper": upper, "lower": lower}
         node = builder.add(graph.Ladder, neurons, [held.node], "spikes", x.shape, **fields)
         return codes_of(node, quantizer)
 

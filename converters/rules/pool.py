@@ -145,7 +145,7 @@ def _earliest(layer: nn.Module, shape: Shape, x: Form) -> Form:
 def _pooled(layer: Any, shape: Shape, x: Form) -> Form:
     channels = compact(x.channels)
     axes = layer.axes if isinstance(layer, wiring.Mean) else range(2, channels.dim())
-    if not x.coded or x.signed or any(channels.shape[axis] > 1 for axis in axes):
+    if not x.coded or x.has_zero_point or any(channels.shape[axis] > 1 for axis in axes):
         return membrane(layer, shape, x)
     if isinstance(layer, wiring.Mean):
         channels = channels.amax(layer.axes, layer.keepdim)
@@ -243,8 +243,9 @@ def sum_pool(builder: Builder, name: str, x: Signal, axis: int, shares: Tensor) 
         *(Fraction(s).limit_denominator().denominator for s in shares.unique().tolist())
     )
     members = (shares * divisor).round().long().contiguous()
-    # Padding and unequal windows would give pooled signed codes a zero point for each place.
-    if isinstance(x, Codes) and not x.zero_point.any() and x.step.shape[axis - 1] == 1:
+    # Padding and unequal windows would give other codes a zero point for each place.
+    is_plain = isinstance(x, Codes) and not (x.node.signed or x.zero_point.any())
+    if isinstance(x, Codes) and is_plain and x.step.shape[axis - 1] == 1:
         source, worth, bound = x.node, x.step, uniform(x.node.bound, x.shape)
     else:
         held = as_membrane(name, x).settle(builder)

@@ -81,16 +81,17 @@ def _multiply(builder: Builder, name: str, layer: wiring.Multiply, *parts: Signa
         "membrane",
         shape,
         bound.max().item(),
-        window=second.node.window,
+        **second.node.coding._asdict(),
         weight_zero_point=first.zero_point.long(),
         weight_window=first.node.window,
+        weight_signed=first.node.signed,
         zero_point=second.zero_point.long(),
     )
     return Membrane.of(name, shape, Held(node, first.step * second.step, bound))
 
 
 def _largest(x: Codes) -> Tensor:
-    return x.zero_point.abs().maximum((x.node.window - x.zero_point).abs())
+    return x.zero_point.abs().maximum((x.node.coding.top - x.zero_point).abs())
 
 
 def _a_window_later(builder: Builder, name: str, x: Codes) -> Codes:

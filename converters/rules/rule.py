@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lapis_snn.converters.lowering.membranes import Signal
 from lapis_snn.converters.lowering.terms import compact
+from lapis_snn.functional.coding import Coding
 from lapis_snn.storage.layers import register_layer
 
 Shape = tuple[int, ...]
@@ -24,15 +25,15 @@ class Form:
         channels: A batch of one sample that numbers each value's channel. Codes that have the
             same number have the same scale.
         sources: The layers of neurons whose spikes it holds.
-        signed: Whether some of those have a zero point.
-        window: Of the spikes.
+        has_zero_point: Whether silence may stand for another value than 0 in some of those.
+        coding: Of the spikes.
     """
 
     kind: Literal["membrane", "spikes", "counts", "pending"]
     channels: Tensor
     sources: frozenset[str] = frozenset()
-    signed: bool = False
-    window: int = 0
+    has_zero_point: bool = False
+    coding: Coding | None = None
 
     @staticmethod
     def of(kind: Any, shape: Shape, axis: int | None) -> "Form":

@@ -180,9 +180,10 @@ def _moved(layer: nn.Module, shape: Shape, *parts: Form) -> Form:
 
 def form_of_moved(channels: Tensor, shape: Shape, *parts: Form) -> Form:
     """The form of ``parts``, once a layer has moved their channels to ``channels``."""
-    if parts[0].coded and len({(part.kind, part.window) for part in parts}) == 1:
+    if parts[0].coded and len({(part.kind, part.coding) for part in parts}) == 1:
         sources = frozenset().union(*(part.sources for part in parts))
-        return Form(parts[0].kind, channels, sources, any(x.signed for x in parts), parts[0].window)
+        has_zero_point = any(x.has_zero_point for x in parts)
+        return Form(parts[0].kind, channels, sources, has_zero_point, parts[0].coding)
     axis, sizes = parts[0].axis, compact(channels).shape
     if len(parts) == 1 and not (axis and axis < len(sizes) and sizes[axis] > 1):
         axis = Form("membrane", channels).axis
@@ -223,7 +224,7 @@ def move(builder: Builder, name: str, layer: nn.Module, *parts: Signal) -> Signa
         return builder.add(node_type, name, sources, sources[0].kind, shape, bound, **fields)
 
     codes = [part for part in parts if isinstance(part, Codes)]
-    if len(codes) == len(parts) and len({(x.node.kind, x.node.window) for x in codes}) == 1:
+    if len(codes) == len(parts) and len({(x.node.kind, x.node.coding) for x in codes}) == 1:
         step, zero_point = moved([x.step for x in codes]), moved([x.zero_point for x in codes])
         return Codes(add([part.node for part in codes]), step, zero_point)
     held = [as_membrane(name, part).settle(builder) for part in parts]

@@ -14,7 +14,7 @@ _NOMINAL_SAMPLES = 10**6
 
 def measure(network: FrozenNetwork, batches: Batches) -> tuple[dict[str, Activity], int]:
     """Each node's activity on ``batches``, and the number of samples."""
-    # A neuron fires exactly when its code is not 0, and codes are the quicker to compute.
+    # A neuron fires exactly when its code is not the silent one, and codes are quicker to compute.
     on_codes = IntegerNetwork(network)
     nonzero = {node.name: torch.zeros(node.shape, dtype=torch.int64) for node in _carriers(network)}
     samples = 0
@@ -23,7 +23,7 @@ def measure(network: FrozenNetwork, batches: Batches) -> tuple[dict[str, Activit
             refuse_nan(piece)
             for node, value in on_codes.trace(to_device(piece, network.device)):
                 if node.name in nonzero:
-                    nonzero[node.name] += value.count_nonzero(0).cpu()
+                    nonzero[node.name] += (value != node.coding.silent).sum(0).cpu()
             samples += count_samples(piece)
     if samples == 0:
         raise ValueError("batches holds no sample, so nothing was counted; is it a spent iterator?")

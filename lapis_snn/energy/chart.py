@@ -44,6 +44,8 @@ def _draw_totals(axes: Axes, total: Tally) -> None:
     traffic = (full - arithmetic) / size
     bars = axes.barh(names, traffic, left=arithmetic / size, color="0.7", label="memory, routing")
     axes.bar_label(bars, list(map(in_units, full)), padding=3)
+    in_order = np.array([total.sorted_picojoules, *total.dense_sorted_picojoules.values()])
+    axes.scatter(in_order / size, names, marker="|", color="tab:red", label="all, if sorted")
     axes.set(title="The SNN, and the same network run dense", xlabel=unit)
     axes.set_xlim(0, 1.12 * full.max() / size)
     axes.invert_yaxis()

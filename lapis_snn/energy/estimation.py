@@ -167,24 +167,30 @@ def _priced(
     """``cost`` has the multiply-accumulates of one of the ``dense_runs``."""
     operations: Counter[str] = Counter()
     energy: Counter[str] = Counter()
-    for kind, count, bits, circuit in cost.work:
+    for kind, count, bits, circuit, _ in cost.work:
         operations += Counter({kind: count})
         energy += Counter({kind: count * prices.of(circuit, bits)})
     int8_mac = prices.of("multiply", 8) + prices.of("add", cost.mac_bits)
     macs, nonzero_macs = cost.macs * dense_runs, cost.nonzero_macs * dense_runs
-    a_run = dense_traffic(cost, neurons, spikes / dense_runs, prices)
+    dense = {
+        "float32": macs * prices.float_mac,
+        "float32_skipping_zeros": nonzero_macs * prices.float_mac,
+        "int8": macs * int8_mac,
+        "int8_skipping_zeros": nonzero_macs * int8_mac,
+    }
+    traffic, sorted_traffic = (snn_traffic(cost, neurons, spikes, prices, x) for x in (False, True))
+    a_run, a_sorted_run = (
+        dense_traffic(cost, neurons, spikes / dense_runs, prices, x) for x in (False, True)
+    )
     return Tally(
         neurons=neurons,
         spikes=spikes,
         operations=dict(operations),
         picojoules_by_kind=dict(energy),
         dense_macs=cost.macs,
-        dense_picojoules={
-            "float32": macs * prices.float_mac,
-            "float32_skipping_zeros": nonzero_macs * prices.float_mac,
-            "int8": macs * int8_mac,
-            "int8_skipping_zeros": nonzero_macs * int8_mac,
-        },
-        traffic_picojoules=snn_traffic(cost, neurons, spikes, prices),
+        dense_picojoules=dense,
+        traffic_picojoules=traffic,
         dense_traffic_picojoules={rival: dense_runs * x for rival, x in a_run.items()},
+        sorted_picojoules=sum([*energy.values(), *sorted_traffic.values()]),
+        dense_sorted_picojoules={x: dense[x] + dense_runs * a_sorted_run[x] for x in dense},
     )

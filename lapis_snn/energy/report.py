@@ -19,7 +19,8 @@ class Report(Findings):
         """Everything, in types that JSON can hold."""
 
         def with_ratios(tally: Tally) -> dict[str, Any]:
-            return tally.to_dict() | {"ratios": tally.ratios, "full_ratios": tally.full_ratios}
+            ratios = "ratios", "full_ratios", "sorted_ratios"
+            return tally.to_dict() | {name: getattr(tally, name) for name in ratios}
 
         return {
             "papers": self.papers.to_dict(),

@@ -96,18 +96,18 @@ def _by_kind(total: Tally) -> str:
 
 
 def _against_dense(title: str, tally: Tally) -> str:
-    rows = [("SNN", in_units(tally.picojoules), "1.00", in_units(tally.full_picojoules), "1.00")]
-    rows += [
-        (
-            f"dense {name.replace('_', ' ')}",
-            in_units(cost),
-            f"{tally.ratios[name]:.2f}",
-            in_units(tally.dense_full_picojoules[name]),
-            f"{tally.full_ratios[name]:.2f}",
-        )
-        for name, cost in tally.dense_picojoules.items()
-    ]
-    return aligned((title, "arithmetic", "times the SNN's", "full energy", "times the SNN's"), rows)
+    columns = {
+        "arithmetic": (tally.picojoules, tally.dense_picojoules),
+        "full energy": (tally.full_picojoules, tally.dense_full_picojoules),
+        "sorted": (tally.sorted_picojoules, tally.dense_sorted_picojoules),
+    }
+    rows = []
+    for rival in ("", *tally.dense_picojoules):
+        row = [f"dense {rival.replace('_', ' ')}" if rival else "SNN"]
+        for own, dense in columns.values():
+            row += [in_units(dense.get(rival, own)), f"{dense.get(rival, own) / own:.2f}"]
+        rows.append(row)
+    return aligned([title, *(x for name in columns for x in (name, "/ SNN's"))], rows)
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -9,7 +9,8 @@ from lapis_snn.energy.prices import Prices
 
 SCOPE = (
     "An estimate for one sample. The full energy adds memory traffic and routing to the "
-    "arithmetic, with all memory on the chip and no weight used twice for one read."
+    "arithmetic, with all memory on the chip and no weight used twice for one read. "
+    "Sorted is the same on a chip that sorts spikes by time, and keeps its sums in registers."
 )
 
 
@@ -29,6 +30,8 @@ class Tally:
         traffic_picojoules: What the SNN spends beyond arithmetic: on ``"weights"``, ``"state"``
             and ``"routing"``.
         dense_traffic_picojoules: The same, in all, for each dense network.
+        sorted_picojoules: The SNN's full energy on a chip that sorts its spikes.
+        dense_sorted_picojoules: Each dense network's, with the same reuse of its inputs.
     """
 
     neurons: int
@@ -39,6 +42,8 @@ class Tally:
     dense_picojoules: dict[str, float]
     traffic_picojoules: dict[str, float] = field(default_factory=dict)
     dense_traffic_picojoules: dict[str, float] = field(default_factory=dict)
+    sorted_picojoules: float = 0.0
+    dense_sorted_picojoules: dict[str, float] = field(default_factory=dict)
 
     @property
     def picojoules(self) -> float:
@@ -70,6 +75,11 @@ class Tally:
         """`ratios`, of the full energies."""
         return {name: x / self.full_picojoules for name, x in self.dense_full_picojoules.items()}
 
+    @property
+    def sorted_ratios(self) -> dict[str, float]:
+        """`ratios`, of the full energies in the sorted dataflow."""
+        return {k: x / self.sorted_picojoules for k, x in self.dense_sorted_picojoules.items()}
+
     @staticmethod
     def sum(tallies: Iterable["Tally"]) -> "Tally":
         """Several layers together."""
@@ -83,6 +93,8 @@ class Tally:
             dense_picojoules=_sum_by_key(part.dense_picojoules for part in parts),
             traffic_picojoules=_sum_by_key(part.traffic_picojoules for part in parts),
             dense_traffic_picojoules=_sum_by_key(part.dense_traffic_picojoules for part in parts),
+            sorted_picojoules=sum(part.sorted_picojoules for part in parts),
+            dense_sorted_picojoules=_sum_by_key(part.dense_sorted_picojoules for part in parts),
         )
 
     def to_dict(self) -> dict[str, Any]:

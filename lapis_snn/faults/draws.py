@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lapis_snn.functional.coding import Coding
+
 LOST = -256
 
 
 class Strikes(NamedTuple):
-    """Places in a flattened tensor, and what is added to the code at each: -1, 1 or ``LOST``."""
+    """Places in a flat tensor, and how many steps earlier each fires: -1, 1 or ``LOST``."""
 
     places: Tensor
     changes: Tensor
 
-    def on(self, codes: Tensor, window: int) -> Tensor:
+    def on(self, codes: Tensor, coding: Coding) -> Tensor:
         """What becomes of the ``codes`` at the places. A silent neuron has no spike to move."""
-        return (codes + self.changes).clamp(0, window) * (codes > 0)
+        z = codes - coding.silent
+        return (z.abs() + self.changes).clamp(0, coding.window) * z.sign() + coding.silent
 
 
 class Faults:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lapis_snn.common.text import printable
 from lapis_snn.faults.draws import Faults, check_faults
 from lapis_snn.faults.trains import Trains
+from lapis_snn.functional.coding import Coding
 from lapis_snn.graph import IntegerNetwork, Node
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import neurons_of, spikes_of
@@ -71,7 +72,7 @@ class Injection:
         elif _is_converted(layer):
             _after(layer, "_output", functools.partial(self._on_node, name, False), undo)
         elif isinstance(layer, Quantizer):
-            struck = functools.partial(_on_levels, self._faults_of(name), layer.window)
+            struck = functools.partial(_on_levels, self._faults_of(name), layer.coding)
             _after(layer, "forward", lambda values, *_: struck(values, *layer.grid), undo)
             _after(layer, "codes", lambda codes, *_: struck(codes, 1, 0), undo)
         else:
@@ -88,8 +89,9 @@ class Injection:
             return output
         strikes = self._faults_of(prefix + node.name).next(output)
         before = output.take(strikes.places).long()
-        codes = strikes.on(before if on_codes else node.window - before, node.window)
-        return output.put(strikes.places, (codes if on_codes else node.window - codes).to(output))
+        codes = strikes.on(before if on_codes else node.coding.codes(before), node.coding)
+        after = codes if on_codes else node.coding.times(codes)
+        return output.put(strikes.places, after.to(output))
 
 
 def _layers_of(module: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
@@ -107,7 +109,9 @@ def _is_converted(module: nn.Module) -> bool:
     return any(kind.__name__ == "HostNetwork" for kind in type(module).__mro__)
 
 
-def _on_levels(faults: Faults, window: int, values: Tensor, scale: Any, zero_point: Any) -> Tensor:
+def _on_levels(
+    faults: Faults, coding: Coding, values: Tensor, scale: Any, zero_point: Any
+) -> Tensor:
     """Strike a quantiser's ``values``, which are ``(code - zero_point) * scale``."""
     strikes = faults.next(values)
     scale, zero_point = (
@@ -115,8 +119,9 @@ def _on_levels(faults: Faults, window: int, values: Tensor, scale: Any, zero_poi
         for x in (scale, zero_point)
     )
     codes = (values.detach().take(strikes.places) / scale + zero_point).round()
-    after = strikes.on(codes, window)
-    moved, lost = after > 0, (after == 0) & (codes > 0)
+    after = strikes.on(codes, coding)
+    moved = after != coding.silent
+    lost = ~moved & (codes != coding.silent)
     # A moved spike passes its gradient straight on; a lost one says nothing of its neuron.
     if moved.any():
         shifts = ((after - codes) * scale).to(values.dtype)

@@ -17,21 +17,30 @@ class Activity(NamedTuple):
 
     Attributes:
         spikes: Spikes in a window; up to one, or more where they are pooled. Zero for membranes.
-        nonzero: How often the code, or the pooled sum of codes, is not 0.
+        nonzero: How often it is not silent.
     """
 
     node: Node
     spikes: Tensor
     nonzero: Tensor
 
+    @property
+    def largest(self) -> int:
+        """The most that a synapse of weight 1 can charge."""
+        return self.node.window if self.node.signed else self.node.bound
+
 
 class Work(NamedTuple):
-    """``number`` operations of one width, which reports list under ``kind``."""
+    """``number`` operations of one width, which reports list under ``kind``.
+
+    Those ``in_registers`` need no memory on a chip that finishes one neuron before the next.
+    """
 
     kind: str
     number: float
     bits: int
     circuit: Circuit = "add"
+    in_registers: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,10 @@ class Cost:
     Attributes:
         work: The SNN's operations.
         macs: The multiply-accumulates that do the same job in a dense network.
-        nonzero_macs: Those whose activation is not zero.
+        nonzero_macs: Those whose activation is not silent, and whose weight is not zero.
         mac_bits: The width of their accumulator.
         weight_bits: The width of the weight that a spike or a multiply-accumulate reads.
+        fan_out: How many neurons read the same list of inputs.
     """
 
     work: Sequence[Work] = ()
@@ -51,6 +61,7 @@ class Cost:
     nonzero_macs: float = 0
     mac_bits: int = 32
     weight_bits: int = 8
+    fan_out: int = 1
 
 
 def signed_bits(bound: float) -> int:
@@ -66,13 +77,15 @@ def charging(node: Node, deliveries: float, largest_sum: int, window: int = 0) -
     window = window or node.window
     return [
         Work("synaptic", deliveries, signed_bits(largest_sum / window)),
-        Work("membrane", node.neurons * window, signed_bits(largest_sum)),
+        Work("membrane", node.neurons * window, signed_bits(largest_sum), in_registers=True),
     ]
 
 
 def firing(node: Node, thresholds: int, bits: int) -> list[Work]:
-    """Every step compares each neuron with a level, and lowers each distinct level."""
-    return [Work("comparison", (node.neurons + thresholds) * node.window, bits)]
+    """Every step compares each line's neuron with a level, and moves each distinct level."""
+    return [
+        Work("comparison", (node.neurons + thresholds) * node.coding.top, bits, in_registers=True)
+    ]
 
 
 def scaling(node: Node, gain: Tensor) -> list[Work]:

@@ -1,5 +1,6 @@
 """A network of integer nodes: its inputs, its timing, and how a batch goes through it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -159,7 +160,9 @@ class FrozenNetwork(Network[Node]):
             _FEWEST_QUERIES, _PAIRS_AT_ONCE // max(1, len(k) * affinities.shape[0] * k.shape[1])
         )
         parts = (self._compute(affinities, some, k) for some in q.split(queries, 1))
-        return torch.cat([self._compute(mixing, part, v) for part in parts], 1)
+        # The tokens without a dead zone are all among the first queries.
+        each = itertools.chain([mixing], itertools.repeat(mixing.changed(spared_tokens=0)))
+        return torch.cat([self._compute(x, y, v) for y, x in zip(parts, each, strict=False)], 1)
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         """One node's output, on codes or on spikes."""

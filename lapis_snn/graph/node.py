@@ -5,9 +5,11 @@ import inspect
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from torch import Tensor, nn
+
+from lapis_snn.functional.coding import Coding
 
 if TYPE_CHECKING:
     from lapis_snn.graph.cost import Activity, Cost
@@ -30,7 +32,7 @@ class Node(nn.Module):
     ========  ==========================  ===================================================
     kind      integer network             spiking network
     ========  ==========================  ===================================================
-    spikes    codes z, uint8              spike steps ``window - z``, uint8
+    spikes    codes, uint8                their times, uint8; see `Coding`
     counts    pooled sums of codes        spikes pooled in each step, ``[B * window, ...]``
     membrane  int64                       the same, after a window
     integers  affinities and indices      the same
@@ -41,6 +43,7 @@ class Node(nn.Module):
         inputs: The names of the nodes that it reads.
         shape: Of one sample's output.
         window: Of the spikes that it gives, or else of those that it reads.
+        signed: Whether those spikes have an ON and an OFF line.
         bound: No output is larger than this in size, whatever the network's input.
         grid: For neurons, ``[scale, zero_point]`` as nested lists: a code z stands for
             ``(z - zero_point) * scale`` in the QNN. Only `compare` reads it.
@@ -50,8 +53,15 @@ class Node(nn.Module):
 
     fires = False
     role = ""
+    _own_defaults: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls, saved: bool = True) -> None:
+        # As a class attribute, a default would hide a buffer of its name.
+        cls._own_defaults = {
+            x: vars(cls)[x] for x in inspect.get_annotations(cls) if x in vars(cls)
+        }
+        for field in cls._own_defaults:
+            delattr(cls, field)
         if saved:
             if any(cls.__name__ == known.__name__ for known in NODE_TYPES):
                 raise ValueError(f"there is a node type {cls.__name__} already; rename this one")
@@ -66,13 +76,16 @@ class Node(nn.Module):
         window: int,
         bound: int,
         grid: list[Any] | None = None,
+        signed: bool = False,
         **fields: Any,
     ) -> None:
         super().__init__()
         self.name, self.inputs, self.kind = name, tuple(inputs), kind
         self.shape, self.window, self.bound, self.grid = tuple(shape), window, bound, grid
-        required = {field for field in self._fields() if not hasattr(type(self), field)}
-        if not required <= fields.keys() <= set(self._fields()):
+        self.signed = signed
+        for base in type(self).__mro__:
+            fields = vars(base).get("_own_defaults", {}) | fields
+        if fields.keys() != set(self._fields()):
             raise ValueError(f"{name} needs the fields {self._fields()}, got {list(fields)}")
         for field, value in fields.items():
             if isinstance(value, Tensor):
@@ -84,6 +97,11 @@ class Node(nn.Module):
     def neurons(self) -> int:
         """How many values it gives for one sample."""
         return math.prod(self.shape)
+
+    @property
+    def coding(self) -> Coding:
+        """Its ``window`` and ``signed``."""
+        return Coding(self.window, self.signed)
 
     def on_codes(self, *inputs: Any) -> Tensor:
         """The node in the integer network."""
@@ -124,7 +142,7 @@ class Node(nn.Module):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, but for the tensors."""
         names = ["name", "inputs", "kind", "shape", "window", "bound", *self._fields()]
-        names += ["grid"] * (self.grid is not None)
+        names += ["grid"] * (self.grid is not None) + ["signed"] * self.signed
         return {name: getattr(self, name) for name in names if name not in self._buffers}
 
     @classmethod

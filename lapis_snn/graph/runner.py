@@ -7,7 +7,6 @@ from collections import Counter
 from torch import Tensor
 
 from lapis_snn.common.batches import Inputs, refuse_nan
-from lapis_snn.functional import encode_ttfs
 from lapis_snn.graph.network import FrozenNetwork
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.fire import Fire, Ladder
@@ -48,11 +47,14 @@ class SpikingNetwork(FrozenNetwork):
     event_driven = True
 
     def record(self, x: Inputs) -> dict[str, Tensor]:
-        """Every spiking layer's spikes ``[window, B, ...]``, as zeros and ones, by its name."""
+        """Every spiking layer's spikes ``[window, B, ...]``, by its name.
+
+        A spike is 1, or -1 on the OFF line of a signed layer.
+        """
         self.checked_inputs(x)
         refuse_nan(x)
         return {
-            node.name: encode_ttfs(node.window - times, node.window)
+            node.name: node.coding.trains(times)
             for node, times in self.trace(x)
             if node.kind == "spikes"
         }
@@ -60,7 +62,7 @@ class SpikingNetwork(FrozenNetwork):
     def decoded(self, layer: Node, output: Tensor) -> Tensor:
         if layer.kind == "counts":
             return accumulate(lambda step: by_step(output, layer.window)[step], layer.window)
-        return layer.window - output if layer.kind == "spikes" else output
+        return layer.coding.codes(output) if layer.kind == "spikes" else output
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         backend = "cpu" if self.event_driven and inputs[0].device.type == "cpu" else "reference"

@@ -31,8 +31,7 @@ def seen_by_windows(
     stride: list[int],
     padding: list[list[int]],
     dilation: list[int],
-    fill: Tensor | None = None,
 ) -> float:
     """The sum of ``[C, ...]``, with each value taken once for each window that covers it."""
-    padded = pad(values[None], padding, torch.zeros(()) if fill is None else fill)
+    padded = pad(values[None], padding, torch.zeros(()))
     return windows(padded.sum(1, keepdim=True), size, stride, dilation).sum().item()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lapis_snn.functional import lapis_attention
 from lapis_snn.functional.attention import check_normalize
+from lapis_snn.functional.coding import Coding
 from lapis_snn.nn.masking import Masking
 from lapis_snn.nn.quantizers import Quantizer
 from lapis_snn.nn.synapses import QuantizedLinear
@@ -23,6 +24,8 @@ class ConvertedAttention(nn.Module):
         width: Channels of q and of k, in all heads.
         value_features: Channels of v.
         bias_shape: The ``shape`` of its `Masking`, whose ``padding`` is that of this name.
+        signed: Whether q and k get signed codes.
+        copies: Of each channel of q and k, in Lapis attention. They share one set of synapses.
 
     Attributes:
         value_mean: Taken off v and added again, so that the gain of ``"pow2"`` leaves it alone.
@@ -43,12 +46,15 @@ class ConvertedAttention(nn.Module):
         weight_bits: int,
         bias_shape: Sequence[int] | None = None,
         padding: int | None = None,
+        signed: bool = False,
+        copies: int = 1,
     ) -> None:
         super().__init__()
         check_normalize(normalize)
         self.query_features, self.key_features = query_features, key_features
         self.width, self.value_features, self.heads = width, value_features, heads
         self.window, self.normalize, self.weight_bits = window, normalize, weight_bits
+        self.signed, self.copies = signed, copies
         self.query, self.key = (
             QuantizedLinear(features, width, weight_bits=weight_bits, scaled_input=True)
             for features in (query_features, key_features)
@@ -103,12 +109,27 @@ class ConvertedAttention(nn.Module):
 
 
 class DistanceAttention(ConvertedAttention):
-    """Lapis attention: affinities from the distance between the codes of q and k."""
+    """Lapis attention: affinities from the distance between the codes of q and k.
+
+    Attributes:
+        shifts: With several copies, what each copy of q adds to its channel, in codes.
+    """
 
     def _add_codes(self) -> None:
         # Distances mean something only if q and k share a scale.
-        self.timing_codes = Quantizer(self.window, zero_point=self.window // 2)
+        middle = Coding(self.window, self.signed).top // 2
+        self.timing_codes = Quantizer(self.window, zero_point=middle, signed=self.signed)
         self.log_tau = nn.Parameter(torch.zeros(self.heads))
+        if self.copies > 1:
+            self.shifts = nn.Parameter(torch.zeros(self.width * self.copies))
+
+    def whole_shifts(self) -> Tensor:
+        """The shifts as the neurons have them; gradients pass straight through the rounding."""
+        return self.shifts.detach().round() + (self.shifts - self.shifts.detach())
+
+    def copied(self, x: Tensor) -> Tensor:
+        """``[..., width] -> [..., width * copies]``, with each head's channels together."""
+        return torch.cat([x.unflatten(-1, (self.heads, -1))] * self.copies, -1).flatten(-2)
 
     @property
     def tau(self) -> Tensor:
@@ -116,6 +137,8 @@ class DistanceAttention(ConvertedAttention):
         return self.log_tau.exp()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
+        if self.copies > 1:
+            q, k = self.copied(q) + self.whole_shifts() * self.timing_codes.step, self.copied(k)
         q, k = (split_heads(self.timing_codes.codes(x), self.heads) for x in (q, k))
         return mix_by_distance(q, k, v, self.tau, self.normalize, added)
 
@@ -124,8 +147,9 @@ class DotAttention(ConvertedAttention):
     """Softmax attention on rounded q and k, whose scales have one product in each head."""
 
     def _add_codes(self) -> None:
-        self.query_codes = Quantizer(self.window, channels=(self.width,))
-        self.key_codes = Quantizer(self.window, channels=(self.width,))
+        self.query_codes, self.key_codes = (
+            Quantizer(self.window, channels=(self.width,), signed=self.signed) for _ in "qk"
+        )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
         q, k = (split_heads(x, self.heads) for x in (self.query_codes(q), self.key_codes(k)))

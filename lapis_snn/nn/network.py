@@ -128,7 +128,7 @@ class Network(nn.Module, Generic[Entry]):
                 )
                 continue
             scale, zero_point = entry.grid
-            codes = torch.randint(entry.window + 1, (samples, *entry.shape), generator=random)
+            codes = torch.randint(entry.coding.top + 1, (samples, *entry.shape), generator=random)
             batch[keyword] = (codes.to(scale) - zero_point) * scale
         return batch
 

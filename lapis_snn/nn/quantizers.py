@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.functional.coding import check_window
+from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, Coding, check_window
 from lapis_snn.ops.quantizer.operator import round_to_grid
 
 # After batch norm, about this many standard deviations are worth covering.
@@ -22,17 +22,20 @@ _LEAST_MOMENTUM = 0.02
 
 
 class Quantizer(nn.Module):
-    """Round to the nearest of ``window + 1`` levels, halves upwards, with a learned step.
+    """Round to the nearest of evenly spaced levels, halves upwards, with a learned scale.
 
     This is the QNN's stand-in for a layer of one-spike neurons. With ``zero_point=0`` it is
     also the ReLU. Gradients pass straight through the rounding (Esser et al., 2020).
 
     Args:
-        window: The largest code, and the number of time steps after conversion.
+        window: The number of time steps after conversion. The codes are ``0..window``.
         zero_point: The code that stands for 0. Lower codes stand for negative values.
         channels: For a scale and a zero point in each channel, their shape, which broadcasts to
             a sample, such as ``(C, 1, 1)``. They are then ``step * gains`` and ``zero_points``;
             only the step is learned, so the next layer's weights keep their grid.
+        signed: Give each value an ON and an OFF line. The codes are then ``0..2 * window``, and
+            the one in the middle is silent.
+        spared_tokens: With any number, the layer has a dead zone; see `set_dead_zone`.
 
     >>> quantizer = Quantizer(window=3)
     >>> quantizer(torch.tensor([-1.0, 0.4, 0.5, 2.5, 9.0])).tolist()
@@ -41,23 +44,42 @@ class Quantizer(nn.Module):
 
     gains: Tensor
     zero_points: Tensor
+    dead_zone: Tensor
 
     def __init__(
-        self, window: int = 15, *, zero_point: int = 0, channels: Sequence[int] | None = None
+        self,
+        window: int = 15,
+        *,
+        zero_point: int = 0,
+        channels: Sequence[int] | None = None,
+        signed: bool = False,
+        spared_tokens: int | None = None,
     ) -> None:
         super().__init__()
         check_window(window)
-        if not 0 <= zero_point <= window:
-            raise ValueError(f"zero_point must be a code in 0..{window}, got {zero_point}")
-        self.window = int(window)
+        if signed and window > MAX_SIGNED_WINDOW:
+            raise ValueError(
+                f"signed codes take a window of at most {MAX_SIGNED_WINDOW}, got {window}"
+            )
+        self.window, self.signed = int(window), bool(signed)
+        if not 0 <= zero_point <= (top := self.coding.top):
+            raise ValueError(f"zero_point must be a code in 0..{top}, got {zero_point}")
         self.zero_point = zero_point
         self.calibrated = False
-        step = _INITIAL_RANGE / max(zero_point, window - zero_point)
+        step = _INITIAL_RANGE / max(zero_point, top - zero_point)
         self.log_step = nn.Parameter(torch.tensor(math.log(step)))
         self.channels = None if channels is None else tuple(channels)
         if self.channels:
             self.register_buffer("gains", torch.ones(self.channels))
             self.register_buffer("zero_points", torch.full(self.channels, zero_point))
+        self.spared_tokens: int | None = None
+        if spared_tokens is not None:
+            self.set_dead_zone(torch.zeros(self.channels or ()), spared_tokens)
+
+    @property
+    def coding(self) -> Coding:
+        """Its ``window`` and ``signed``."""
+        return Coding(self.window, self.signed)
 
     @property
     def step(self) -> Tensor:
@@ -71,12 +93,38 @@ class Quantizer(nn.Module):
             return self.step * self.gains, self.zero_points
         return self.step, self.zero_point
 
+    @property
+    def centre(self) -> Tensor:
+        """The value that silence stands for."""
+        scale, zero_point = self.grid
+        return (self.coding.silent - zero_point) * scale
+
     def forward(self, x: Tensor) -> Tensor:
-        return round_to_grid(x, *self.grid, self.window)
+        values = round_to_grid(x, *self.grid, self.coding.top)
+        return self._silenced(values, self.centre, self.grid[0])
 
     def codes(self, x: Tensor) -> Tensor:
-        """The codes of ``x`` as floats in ``0..window``, with gradients."""
-        return round_to_grid(x, *self.grid, self.window, as_codes=True)
+        """The codes of ``x`` as floats in ``0..coding.top``, with gradients."""
+        codes = round_to_grid(x, *self.grid, self.coding.top, as_codes=True)
+        return self._silenced(codes, codes.new_tensor(self.coding.silent), 1)
+
+    def _silenced(self, values: Tensor, centre: Tensor, scale: Tensor | int) -> Tensor:
+        """In place and unseen by autograd, so that gradients pass straight through here too."""
+        if self.spared_tokens is not None:
+            with torch.no_grad():
+                part = values.detach()[:, self.spared_tokens :]
+                near = (part - centre).abs_() < (self.dead_zone + 0.5) * scale
+                part.copy_(centre.to(part).where(near, part))
+        return values
+
+    def set_dead_zone(self, sizes: Tensor, spared_tokens: int = 0) -> None:
+        """Silence each channel's codes within ``sizes`` of the silent one.
+
+        The first ``spared_tokens`` tokens of a sample, such as a class token, keep all codes.
+        """
+        self.spared_tokens = spared_tokens
+        sizes = sizes.to(self.log_step.device, torch.int64).reshape(self.channels or ())
+        self.register_buffer("dead_zone", sizes.clone())
 
     @torch.no_grad()
     def set_grid(self, scales: Tensor, zero_points: Tensor) -> None:
@@ -91,7 +139,7 @@ class Quantizer(nn.Module):
     @torch.no_grad()
     def set_zero_points(self, zero_points: Tensor) -> None:
         """Shift the grid, and keep its scales."""
-        self.zero_point = int(zero_points.median().clamp(0, self.window))
+        self.zero_point = int(zero_points.median().clamp(0, self.coding.top))
         if self.channels:
             self.zero_points.copy_(zero_points.view(self.channels))
 
@@ -111,7 +159,7 @@ class Quantizer(nn.Module):
             kept = values != 0
             counts = torch.ones_like(values) if counts is None else counts.flatten().cpu()
             step, zero_point = _least_squares_grid(
-                values[kept].double(), counts[kept].double(), self.window, *_FINE_SEARCH
+                values[kept].double(), counts[kept].double(), self.coding.top, *_FINE_SEARCH
             )
             self.zero_point = int(zero_point)
             self.log_step.fill_(math.log(step))
@@ -128,9 +176,10 @@ class Quantizer(nn.Module):
         self.zero_point, self.calibrated = int(state[0]), bool(state[1])
 
     def extra_repr(self) -> str:
+        coding = f"window={self.window}{', signed=True' * self.signed}"
         if self.channels:
-            return f"window={self.window}, channels={self.channels}"
-        return f"window={self.window}, zero_point={self.zero_point}"
+            return f"{coding}, channels={self.channels}"
+        return f"{coding}, zero_point={self.zero_point}"
 
 
 class InputQuantizer(Quantizer):
@@ -141,17 +190,22 @@ class InputQuantizer(Quantizer):
 
     Args:
         shape: The shape of one sample, without the batch.
-        window: The largest code.
-        channels: As in `Quantizer`.
+        window, channels, signed, spared_tokens: As in `Quantizer`.
     """
 
     running_zero_point: Tensor
     num_batches_tracked: Tensor
 
     def __init__(
-        self, shape: Sequence[int], window: int = 15, *, channels: Sequence[int] | None = None
+        self,
+        shape: Sequence[int],
+        window: int = 15,
+        *,
+        channels: Sequence[int] | None = None,
+        signed: bool = False,
+        spared_tokens: int | None = None,
     ) -> None:
-        super().__init__(window, channels=channels)
+        super().__init__(window, channels=channels, signed=signed, spared_tokens=spared_tokens)
         self.shape = tuple(shape)
         # Not learned: its gradient would cost a backward pass through the first layer.
         del self.log_step
@@ -194,7 +248,7 @@ class InputQuantizer(Quantizer):
         x = x.flatten().float()
         usable = x.isfinite().all() & (x != 0).any()
         x = x.where(usable, 1.0)
-        step, zero_point = _least_squares_grid(x, (x != 0).float(), self.window, *_QUICK_SEARCH)
+        step, zero_point = _least_squares_grid(x, (x != 0).float(), self.coding.top, *_QUICK_SEARCH)
         self.num_batches_tracked.add_(usable.long())
         momentum = usable * (4 / (self.num_batches_tracked + 3)).clamp(min=_LEAST_MOMENTUM)
         for running, found in ((self.log_step, step.log()), (self.running_zero_point, zero_point)):

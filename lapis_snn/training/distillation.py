@@ -2,16 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from lapis_snn.common.batches import Batches, to_device
+from lapis_snn.common.batches import Batches, count_samples, to_device
 from lapis_snn.common.copies import copy_of
 from lapis_snn.common.counts import check_count
-from lapis_snn.converters.passes.sample import checked_batches
+from lapis_snn.converters.passes.sample import checked_batches, keep_samples
 from lapis_snn.functional.coding import check_window
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer, LapisAttention, Quantizer
@@ -22,9 +23,12 @@ from lapis_snn.training.evaluation import progress_bar
 from lapis_snn.training.optimizers import learning_rate as rate_at
 from lapis_snn.training.optimizers import make_optimizers, update
 from lapis_snn.training.recipes import Recipe
+from lapis_snn.training.sparsifying import SparsitySchedule
 from lapis_snn.training.student import Student, check_student
 
 logger = logging.getLogger(__name__)
+
+_SAMPLES_KEPT = 256
 
 
 def distill(
@@ -34,6 +38,7 @@ def distill(
     *,
     epochs: int = 1,
     windows: Sequence[int] = (),
+    sparsity: float | None = None,
     spike_penalty: float = 0.0,
     learning_rate: float = 0.002,
     progress: bool = False,
@@ -48,9 +53,9 @@ def distill(
         epochs: Of each stage.
         windows: One stage for each, in falling order, such as ``(31, 15)``. A layer that was given
             a longer window than the rest keeps it. By default one stage keeps all windows.
+        sparsity: As in `quantize`, but reached gradually. None keeps what the QNN has.
         spike_penalty: The weight of the share of neurons that fire, against squared errors of
-            about 0.1. It first silences the negative outputs of GELU and its like, in the
-            channels where that pays on the first batch.
+            about 0.1. ``sparsity`` saves far more.
         learning_rate: The peak, as a share of each tensor's root mean square.
         progress: Show progress bars.
 
@@ -71,6 +76,7 @@ def distill(
         optimizer="scaled-adamw",
         learning_rate=learning_rate,
         weight_decay=0.0,
+        sparsity=sparsity,
         spike_penalty=spike_penalty,
     )
     windows = list(windows) or [usual_window(qnn)]
@@ -81,9 +87,14 @@ def distill(
         qnn = copy_of(qnn).requires_grad_()
         example = to_device(next(checked_batches(batches)), device_of(qnn))
         student = Student(qnn.eval(), teacher, example, 1.0, spike_penalty)
-        for window in windows:
+        samples = to_device(keep_samples(_first_batches(batches), _SAMPLES_KEPT), device_of(qnn))
+        schedule = SparsitySchedule(qnn, samples, sparsity)
+        for stage, window in enumerate(windows):
             shorten_window(qnn, window)
-            _stage(student, batches, recipe, f"window {window}", progress)
+            updates = recipe.epochs * len(batches)  # type: ignore[arg-type]
+            adjust = partial(_adjust, schedule, stage * updates, len(windows) * updates)
+            _stage(student, batches, recipe, f"window {window}", adjust, progress)
+        schedule.finish()
     qnn.zero_grad()
     return qnn
 
@@ -123,17 +134,43 @@ def change_window(layer: Any, window: int) -> None:
     if isinstance(layer, Quantizer):
         scales, zero_points = layer.grid
         layer.set_grid(scales * ratio, (zero_points / ratio).round().long())
+        if layer.spared_tokens is not None:
+            sizes = ((layer.dead_zone + 0.5) / ratio).floor().clamp(max=window - 1)
+            layer.set_dead_zone(sizes, layer.spared_tokens)
     elif isinstance(layer, DistanceAttention | LapisAttention):
         layer.log_tau.sub_(ratio.log())
+        if hasattr(layer, "shifts"):
+            layer.shifts.div_(ratio)  # type: ignore[operator]
 
 
-def _stage(student: Student, batches: Any, recipe: Recipe, title: str, progress: bool) -> None:
+def _first_batches(batches: Batches) -> Iterator[Any]:
+    """As many as hold the samples on which sparsity is measured; an epoch could be very long."""
+    count = 0
+    for batch in checked_batches(batches):
+        yield batch
+        if (count := count + count_samples(batch)) >= _SAMPLES_KEPT:
+            return
+
+
+def _adjust(schedule: SparsitySchedule, earlier: int, updates: int, update: int) -> None:
+    schedule.before_update(earlier + update, updates)
+
+
+def _stage(
+    student: Student,
+    batches: Any,
+    recipe: Recipe,
+    title: str,
+    adjust: Callable[[int], None],
+    progress: bool,
+) -> None:
     device, optimizers = device_of(student), make_optimizers(student.qnn, recipe)
     for epoch in range(recipe.epochs):
         losses, watch = [], Watch(student, device, epoch)
         name = f"{title}, epoch {epoch + 1}/{recipe.epochs}"
         each = checked_batches(progress_bar(batches, name * progress))
         for step, x in enumerate(each, epoch * len(batches)):
+            adjust(step)
             student.zero_grad()
             loss = student(to_device(x, device))[1]
             loss.backward()

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lapis_snn.datasets import Split
+from lapis_snn.nn import LapisAttention
 from lapis_snn.storage.container import to_json
 from lapis_snn.training.recipes import Recipe
 
@@ -60,5 +61,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def _outline(layer: nn.Module) -> str:
     values = {key: getattr(layer, key, None) for key in _OF_LAYERS}
+    # Saved runs say "signed=False" of a LapisAttention, but of no other layer.
+    if not (values["signed"] or isinstance(layer, LapisAttention)):
+        del values["signed"]
     plain = [f"{key}={x}" for key, x in values.items() if isinstance(x, int | str | tuple)]
     return f"{type(layer).__name__}({', '.join(plain)})"

@@ -37,7 +37,8 @@ from lapis_snn.training.identity import settings_of
 from lapis_snn.training.optimizers import learning_rate, make_optimizers, update
 from lapis_snn.training.recipes import Recipe
 from lapis_snn.training.recomputing import recomputing
-from lapis_snn.training.student import Student
+from lapis_snn.training.sparsifying import SparsitySchedule, has_dead_zones
+from lapis_snn.training.student import Student, check_student
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +92,7 @@ def train(
     with claiming(path) if path and processes.rank() == 0 else nullcontext():
         settings = settings_of(model, split, recipe, seed, amp, origin) if path else {}
         learner = _with_further_losses(model, teacher, split, recipe)
+        schedule = _sparsity_schedule(model, split, recipe)
         run = _start(model, split, recipe, settings)
         if path and path.exists():
             if not resume:
@@ -104,7 +106,9 @@ def train(
         shared = DistributedDataParallel(learner) if processes.count() > 1 else learner
         for epoch in range(len(run.history), recipe.epochs):
             began = time.perf_counter()
-            loss = _train_epoch(run, shared, split, recipe, epoch, seed, amp, workers, progress)
+            loss = _train_epoch(
+                run, shared, schedule, split, recipe, epoch, seed, amp, workers, progress
+            )
             processes.share_buffers(run.models)
             record = {"epoch": epoch + 1, "loss": float(loss)}
             if validation is not None:
@@ -114,6 +118,8 @@ def train(
             _report(run, recipe, path)
     model.load_state_dict(result.state_dict())
     remember_data(model, split)
+    if schedule:
+        schedule.finish()
     model.eval()
     return run.history
 
@@ -125,6 +131,14 @@ def _with_further_losses(
         return model
     example = next(iter(batches(take(split, 32))))[0].to(device_of(model))
     return Student(model.eval(), teacher, example, recipe.distillation, recipe.spike_penalty)
+
+
+def _sparsity_schedule(model: nn.Module, split: Split, recipe: Recipe) -> SparsitySchedule | None:
+    if not (recipe.sparsity or has_dead_zones(model)):
+        return None
+    check_student(model)
+    samples = torch.cat([x for x, _ in batches(take(split, 64))]).to(device_of(model))
+    return SparsitySchedule(model, samples, recipe.sparsity)
 
 
 def _start(model: nn.Module, split: Split, recipe: Recipe, settings: dict[str, Any]) -> Run:
@@ -141,6 +155,7 @@ def _start(model: nn.Module, split: Split, recipe: Recipe, settings: dict[str, A
 def _train_epoch(
     run: Run,
     model: nn.Module,
+    schedule: SparsitySchedule | None,
     split: Split,
     recipe: Recipe,
     epoch: int,
@@ -171,6 +186,8 @@ def _train_epoch(
             stack.enter_context(recomputing(model))
         title = f"epoch {epoch + 1}/{recipe.epochs}" * progress
         for step, batch in enumerate(progress_bar(loader, title), epoch * count):
+            if schedule:
+                schedule.before_update(step, recipe.epochs * count)
             x, labels = (part.to(device, non_blocking=pin) for part in batch)
             x, labels = _augmented(x, labels, split, recipe, random)
             x, share = mix(x, recipe.mixup, random)
@@ -255,6 +272,8 @@ def _average(models: nn.ModuleDict, decay: float) -> None:
     for average, latest in zip(*states, strict=True):
         if average.is_floating_point():
             average.lerp_(latest, 1 - decay)
+        else:
+            average.copy_(latest)
 
 
 def _report(run: Run, recipe: Recipe, path: Path | None) -> None:

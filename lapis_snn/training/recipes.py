@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lapis_snn.common.counts import check_count
+from lapis_snn.converters.passes.dead_zones import check_sparsity
 
 # Adam's first step is ten times the rate, and must still be finite in float32.
 _INFINITE = 1e37
@@ -39,6 +40,7 @@ class Recipe:
         quantized_samples: The most that the epochs after its conversion take. If there is data
             enough, the float stage has seen none of them.
         distillation: The weight of the distance from a teacher, beside the labels' loss.
+        sparsity: The share of multiply-accumulates whose input is silent, as in `distill`.
         spike_penalty: The weight of the share of neurons that fire, as in `distill`.
     """
 
@@ -73,6 +75,7 @@ class Recipe:
     float_samples: int | None = None
     quantized_samples: int | None = None
     distillation: float = 0.0
+    sparsity: float | None = None
     spike_penalty: float = 0.0
 
     def __post_init__(self) -> None:
@@ -80,6 +83,7 @@ class Recipe:
             raise ValueError(f"optimizer must be one of {OPTIMIZERS}, got {self.optimizer!r}")
         if not 0 < self.layer_decay <= 1:
             raise ValueError(f"layer_decay must be above 0 and at most 1, got {self.layer_decay}")
+        check_sparsity(self.sparsity)
         for name in ("micro_batch_size", "float_samples", "quantized_samples"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

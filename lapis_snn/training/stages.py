@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _MOST_CALIBRATING = 512
 _OF_LATER_STAGES = (
     *("window", "weight_bits", "normalize", "quantized_samples"),
-    *("distillation", "spike_penalty", "drop", "jitter"),
+    *("distillation", "sparsity", "spike_penalty", "drop", "jitter"),
 )
 
 

@@ -16,12 +16,11 @@ from lapis_snn.nn.network import Network, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.nn.wiring import Add
 from lapis_snn.training.errors import feature_error, result_error
-from lapis_snn.training.silencing import silence_dips
 
 # A teacher's results, and its features by the names of the student's layers.
 Lesson = Callable[[Inputs], tuple[list[Tensor], dict[str, Tensor]]]
 
-# A code counts as 1 - exp(-code / soft) spikes, where soft is this share of the window.
+# A code z counts as 1 - exp(-|z| / soft) spikes, where soft is this share of the window.
 _SOFTNESS = 1 / 8
 
 
@@ -32,7 +31,6 @@ class Student(nn.Module):
     and the mean of those after each residual addition. Features are paired by their layers' names.
 
     Args:
-        qnn: With a penalty, the dips of its activations are made silent in place, where that pays.
         teacher: It is copied, and stays as it is.
         example: A batch.
     """
@@ -54,8 +52,6 @@ class Student(nn.Module):
         if teacher is not None and distillation:
             with torch.no_grad():
                 self._lesson = self._listen_to(teacher, take_samples(example, slice(3)))
-        if spike_penalty:
-            silence_dips(qnn, example, spike_penalty / max(1, distillation))
 
     def forward(self, x: Inputs) -> tuple[Any, Tensor]:
         with torch.no_grad():
@@ -111,8 +107,8 @@ class Student(nn.Module):
 def check_student(qnn: nn.Module) -> None:
     if not isinstance(qnn, LapisViT | QuantizedNetwork):
         raise ValueError(
-            f"distillation and spike_penalty are for a lapis_vit or a QNN that quantize made, got "
-            f"{type(qnn).__name__}; pass the model through quantize first"
+            f"distillation, sparsity and spike_penalty are for a lapis_vit or a QNN that quantize "
+            f"made, got {type(qnn).__name__}; pass the model through quantize first"
         )
 
 
@@ -126,6 +122,5 @@ def _check_results(wanted: list[Tensor], found: list[Tensor]) -> None:
 
 
 def _soft_spikes(layer: Quantizer, value: Tensor) -> Tensor:
-    scale, zero_point = layer.grid
-    codes = value.float() / scale + zero_point
-    return value.numel() - (codes / -max(1, _SOFTNESS * layer.window)).exp().sum()
+    sizes = (value.float() - layer.centre).abs() / layer.grid[0]
+    return value.numel() - (sizes / -max(1, _SOFTNESS * layer.window)).exp().sum()

@@ -6,9 +6,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from lapis_snn.functional.coding import Coding
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, firing, signed_bits
 from lapis_snn.graph.node import Node
-from lapis_snn.graph.nodes.fire import Dividing
+from lapis_snn.graph.nodes.fire import Dividing, Neurons
 from lapis_snn.nn.converted_attention import join_heads, split_heads
 from lapis_snn.nn.tokenwise import Tokenwise
 from lapis_snn.ops.integer import form_for
@@ -40,9 +41,14 @@ def affinity_table(tau: Tensor, longest: int) -> tuple[Tensor, Tensor]:
 
 
 class Affinities(Tokenwise, Node, saved=False):
-    """Attention weights ``[B, heads, N, M]`` from q ``[B, N, C]`` and k ``[B, M, C]``."""
+    """Attention weights ``[B, heads, N, M]`` from q ``[B, N, C]`` and k ``[B, M, C]``.
+
+    Attributes:
+        copies: How many of those channels stand for one of the float model's.
+    """
 
     role = "affinities"
+    copies: int = 1
 
     def on_codes(self, q: Tensor, k: Tensor) -> Tensor:
         return self.look_up(self.scores_of_codes(q, k))
@@ -66,9 +72,10 @@ class Affinities(Tokenwise, Node, saved=False):
     def _dense(self, work: list[Work], q: Activity, k: Activity) -> Cost:
         """``work``, beside the dot product of a dense network."""
         heads, queries, _ = self.shape[-3:]
-        head_width = q.node.shape[-1] // heads
+        head_width = q.node.shape[-1] // heads // self.copies
         bits = signed_bits(head_width * self.window**2)
-        return Cost(work, self.neurons * head_width, k.nonzero.sum().item() * queries, bits)
+        nonzero_macs = k.nonzero.sum().item() * queries / self.copies
+        return Cost(work, self.neurons * head_width, nonzero_macs, bits, fan_out=queries)
 
 
 class Affinity(Affinities):
@@ -86,7 +93,7 @@ class Affinity(Affinities):
 
     def scores_of_spikes(self, neurons: ModuleType, q: Tensor, k: Tensor) -> Tensor:
         q, k = (split_heads(x, len(self.octaves)) for x in (q, k))
-        apart = neurons.distances(q.flatten(0, 1), k.flatten(0, 1), self.window)
+        apart = neurons.distances(q.flatten(0, 1), k.flatten(0, 1), *self.coding)
         return apart.unflatten(0, q.shape[:2])
 
     def look_up(self, distances: Tensor) -> Tensor:
@@ -98,9 +105,12 @@ class Affinity(Affinities):
         q, k = inputs
         pairs, head_width = self.neurons, q.node.shape[-1] // self.shape[-3]
         octave_bits = signed_bits(int(self.octaves.max()))
+        terms, top = pairs * head_width, self.coding.top
         work = [
-            Work("distance", 2 * pairs * head_width, signed_bits(self.window)),
-            Work("distance", pairs * head_width, (head_width * self.window).bit_length()),
+            # A difference, its size, and the sum of those.
+            Work("distance", terms, signed_bits(top)),
+            Work("distance", terms, signed_bits(top), in_registers=True),
+            Work("distance", terms, (head_width * top).bit_length(), in_registers=True),
             Work("table", pairs, MANTISSA_BITS + octave_bits, "read"),
             # Finding a row's smallest octave, and then taking it off each.
             Work("comparison", 2 * pairs, octave_bits),
@@ -128,9 +138,9 @@ class DotAffinity(Affinities):
 
     def scores_of_spikes(self, neurons: ModuleType, q: Tensor, k: Tensor) -> Tensor:
         # A synapse counts the steps that remain after its query's spike.
-        weights = (self.window - self.zero_points - q).short()
+        weights = (self.coding.codes(q) - self.zero_points).short()
         weights, k = (split_heads(x, len(self.table)) for x in (weights, k))
-        scores = neurons.integrate(k.flatten(0, 1), weights.mT.flatten(0, 1), self.window)
+        scores = neurons.integrate(k.flatten(0, 1), weights.mT.flatten(0, 1), *self.coding)
         return scores.unflatten(0, k.shape[:2]).mT
 
     def look_up(self, scores: Tensor) -> Tensor:
@@ -142,7 +152,7 @@ class DotAffinity(Affinities):
     def cost(self, *inputs: Activity) -> Cost:
         q, k = inputs
         heads, queries, _ = self.shape[-3:]
-        heaviest = int(self.zero_points.abs().maximum((self.window - self.zero_points).abs()).max())
+        heaviest = int(self.zero_points.maximum(self.coding.top - self.zero_points).max())
         largest_sum = q.node.shape[-1] // heads * heaviest * self.window
         bits = signed_bits(largest_sum)
         work = [
@@ -155,10 +165,9 @@ class DotAffinity(Affinities):
         return self._dense(work, q, k)
 
 
-class Mixing(Tokenwise, Node, saved=False):
+class Mixing(Tokenwise, Neurons, saved=False):
     """Neurons whose synapses from v are the affinities, and whose threshold normalises."""
 
-    fires = True
     role = "attention"
     normalize: str
 
@@ -175,15 +184,15 @@ class Mixing(Tokenwise, Node, saved=False):
     def _mixed_codes(self, affinities: Tensor, v: Tensor, *line: Tensor) -> Tensor:
         mixed_codes, exact = form_for(affinities).mixed_codes, self.normalize == "exact"
         v = split_heads(v, affinities.shape[1])
-        return join_heads(mixed_codes(affinities, v, exact, list(line), self.window))
+        return join_heads(mixed_codes(affinities, v, exact, list(line), self.coding.top))
 
     def _charged(
-        self, neurons: ModuleType, affinities: Tensor, v: Tensor, window: int
+        self, neurons: ModuleType, affinities: Tensor, v: Tensor, coding: Coding
     ) -> tuple[Tensor, Tensor]:
         """The sums ``[B, heads, N, C / heads]`` that spikes charge, and each row's threshold."""
         v = split_heads(v, affinities.shape[1])
         # A channel of v plays the part of a sample, and a query that of an output neuron.
-        sums = neurons.integrate(v.mT.flatten(0, 1), affinities.mT.flatten(0, 1), window)
+        sums = neurons.integrate(v.mT.flatten(0, 1), affinities.mT.flatten(0, 1), *coding)
         return sums.unflatten(0, v.shape[:2]).mT, self.threshold(affinities)
 
     def cost(self, *inputs: Activity) -> Cost:
@@ -201,7 +210,7 @@ class Mixing(Tokenwise, Node, saved=False):
         ]
         # Dense attention would hold its weights in bytes.
         mac_bits, weight_bits = signed_bits(keys * 255 * window), LARGEST_AFFINITY.bit_length()
-        return Cost(work, self.neurons * keys, spikes, mac_bits, weight_bits)
+        return Cost(work, self.neurons * keys, spikes, mac_bits, weight_bits, queries)
 
     def _firing_work(self, rows: int, largest_row: int) -> list[Work]:
         raise NotImplementedError
@@ -215,7 +224,7 @@ class Attend(Mixing):
         return self._mixed_codes(affinities, v, 0 * one, one, one // 2)
 
     def on_spikes(self, neurons: ModuleType, affinities: Tensor, v: Tensor) -> Tensor:
-        sums, threshold = self._charged(neurons, affinities, v, self.window)
+        sums, threshold = self._charged(neurons, affinities, v, self.coding)
         return join_heads(neurons.fire(sums + (threshold >> 1), threshold, self.window))
 
     def _firing_work(self, rows: int, largest_row: int) -> list[Work]:
@@ -227,24 +236,29 @@ class Mix(Mixing, Dividing):
 
     Attributes:
         zero_points: Of v. Like gain and offset, they are shaped ``[heads, 1, C / heads]``.
-        input_window: Of v.
+        input_window, input_signed: The coding of v.
     """
 
     zero_points: Tensor
     input_window: int
+    input_signed: bool = False
+
+    @property
+    def input_coding(self) -> Coding:
+        return Coding(self.input_window, self.input_signed)
 
     def on_codes(self, affinities: Tensor, v: Tensor) -> Tensor:
         line = self.zero_points, self.gain, self.offset
         codes = self._mixed_codes(affinities.flatten(0, -4), v.flatten(0, -3), *line)
-        return codes.unflatten(0, v.shape[:-2])
+        return self.silenced(codes.unflatten(0, v.shape[:-2]))
 
     def on_spikes(self, neurons: ModuleType, affinities: Tensor, v: Tensor) -> Tensor:
         affinities = affinities.flatten(0, -4)
-        sums, threshold = self._charged(neurons, affinities, v.flatten(0, -3), self.input_window)
+        sums, threshold = self._charged(neurons, affinities, v.flatten(0, -3), self.input_coding)
         total = threshold if self.normalize == "exact" else _row_sums(affinities)
-        signed = sums.addcmul_(total, self.zero_points, value=-1)
-        times = self.quotient_spikes(neurons, signed, threshold)
-        return join_heads(times).unflatten(0, v.shape[:-2])
+        centred = sums.addcmul_(total, self.input_coding.silent - self.zero_points)
+        times = self.quotient_spikes(neurons, centred, threshold)
+        return self.stopped(neurons, join_heads(times).unflatten(0, v.shape[:-2]))
 
     def _firing_work(self, rows: int, largest_row: int) -> list[Work]:
         return [

@@ -8,23 +8,48 @@ from lapis_snn.graph.cost import Activity, Cost, Work, firing, signed_bits
 from lapis_snn.graph.node import Node
 from lapis_snn.nn.tokenwise import ByValue
 from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import FRACTION_BITS, as_threshold
+from lapis_snn.ops.integer.reference import FRACTION_BITS, as_threshold, silence
 
 
-class Fire(ByValue, Node):
-    """Code neurons: ``z = clamp(floor(membrane / threshold + 1/2) + zero_point, 0, window)``."""
+class Neurons(Node, saved=False):
+    """A layer in which each value fires at most once.
+
+    Attributes:
+        dead_zone: For each channel, in how many of the window's last steps it does not fire. So
+            codes this near to the silent one are silent too.
+        spared_tokens: How many leading tokens, such as a class token, have no dead zone.
+    """
 
     fires = True
+    dead_zone: Tensor | None = None
+    spared_tokens: int = 0
+
+    def silenced(self, codes: Tensor) -> Tensor:
+        """The layer's ``codes`` with their dead zone, in place."""
+        if self.dead_zone is None:
+            return codes
+        return silence(codes, self.coding.silent, self.dead_zone, self.spared_tokens)
+
+    def stopped(self, neurons: ModuleType, times: Tensor) -> Tensor:
+        """The same for its spikes."""
+        if self.dead_zone is None:
+            return times
+        return neurons.stop_early(times, self.window, self.dead_zone, self.spared_tokens)
+
+
+class Fire(ByValue, Neurons):
+    """Code neurons: ``code = clamp(floor(membrane / threshold + 1/2) + zero_point, 0, top)``."""
+
     threshold: Tensor
     zero_point: Tensor | int
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        return form_for(membrane).floor_to_codes(
-            membrane, self.threshold, self.window, self.head_start
-        )
+        to_codes = form_for(membrane).floor_to_codes
+        return self.silenced(to_codes(membrane, self.threshold, self.coding.top, self.head_start))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
-        return neurons.fire(membrane + self.head_start, self.threshold, self.window)
+        times = neurons.fire(membrane + self.head_start, self.threshold, *self.coding)
+        return self.stopped(neurons, times)
 
     @property
     def head_start(self) -> Tensor:
@@ -32,58 +57,57 @@ class Fire(ByValue, Node):
         return self.threshold // 2 + self.zero_point * self.threshold
 
     def cost(self, *inputs: Activity) -> Cost:
-        bits = signed_bits(max(inputs[0].node.bound, self.window * int(self.threshold.max())))
+        bits = signed_bits(max(inputs[0].node.bound, self.coding.top * int(self.threshold.max())))
         return Cost(firing(self, self.threshold.numel(), bits))
 
 
-class Ladder(ByValue, Node):
+class Ladder(ByValue, Neurons):
     """Neurons whose code is a function of the membrane that rises, or falls and then rises.
 
     The code is at least c exactly where ``membrane >= upper[c - 1]`` or
     ``membrane <= lower[c - 1]``, so a neuron fires in the first step t at which that holds for
-    ``c = window - t``.
+    ``c = top - t``. Its OFF line fires in the first step at which it fails for ``c = t + 1``.
 
     Attributes:
-        upper: ``[..., window]``, rising along the last axis; the others broadcast to a sample.
+        upper: ``[..., top]``, rising along the last axis; the others broadcast to a sample.
         lower: The same, falling, but only for the codes that the falling part reaches.
     """
 
-    fires = True
     upper: Tensor
     lower: Tensor
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        return form_for(membrane).rungs_reached(membrane, self.upper, self.lower)
+        return self.silenced(form_for(membrane).rungs_reached(membrane, self.upper, self.lower))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
-        return neurons.fire_on_ladders(membrane, self.upper, self.lower)
+        times = neurons.fire_on_ladders(membrane, self.upper, self.lower, self.signed)
+        return self.stopped(neurons, times)
 
     def cost(self, *inputs: Activity) -> Cost:
-        rungs, bits = self.window + self.lower.shape[-1], signed_bits(inputs[0].node.bound)
+        rungs, bits = self.coding.top + self.lower.shape[-1], signed_bits(inputs[0].node.bound)
         return Cost(
             [
-                Work("comparison", self.neurons * rungs, bits),
+                Work("comparison", self.neurons * rungs, bits, in_registers=True),
                 Work("table", self.upper.numel() + self.lower.numel(), bits, "read"),
             ]
         )
 
 
-class Dividing(Node, saved=False):
+class Dividing(Neurons, saved=False):
     """Neurons that divide by a number of their token's own, by taking it as their threshold.
 
-    ``z = clamp(floor((x * gain / divisor + offset) / 2^FRACTION_BITS), 0, window)``
+    ``code = clamp(floor((x * gain / divisor + offset) / 2^FRACTION_BITS), 0, top)``
     """
 
-    fires = True
     gain: Tensor
     offset: Tensor
 
     def quotient_spikes(self, neurons: ModuleType, x: Tensor, divisor: Tensor) -> Tensor:
-        return neurons.fire(*as_threshold(x, divisor, self.gain, self.offset), self.window)
+        return neurons.fire(*as_threshold(x, divisor, self.gain, self.offset), *self.coding)
 
     def dividing_work(self, divisors: int, largest_divisor: int) -> list[Work]:
         divisor_bits = largest_divisor.bit_length()
-        bits = divisor_bits + FRACTION_BITS + signed_bits(self.window)
+        bits = divisor_bits + FRACTION_BITS + signed_bits(self.coding.top)
         factor_bits = signed_bits(max(int(x.abs().max()) for x in (self.gain, self.offset)))
         return [
             Work("multiplication", 2 * self.neurons, max(divisor_bits, factor_bits), "multiply"),

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work
-from lapis_snn.graph.node import Node, Wire
+from lapis_snn.graph.node import Wire
+from lapis_snn.graph.nodes.fire import Neurons
 
 
-class Encode(Node):
+class Encode(Neurons):
     """Turn an input into codes, as its QNN does. The one rounding of floats.
 
     ``step`` and ``zero_point`` are numbers, or nested lists with one for each channel. Unlike
     tensors, these are not rounded by ``.half()`` on the network.
     """
 
-    fires = True
     step: Any
     zero_point: Any
 
@@ -27,10 +27,10 @@ class Encode(Node):
         scaled = x * x.new_tensor(self.step).reciprocal()
         codes = (scaled + 0.5).floor() + x.new_tensor(self.zero_point)
         # The runner turns the logits of such a sample into NaN.
-        return codes.nan_to_num(0).clamp(0, self.window).to(torch.uint8)
+        return self.silenced(codes.nan_to_num(0).clamp(0, self.coding.top).to(torch.uint8))
 
     def on_spikes(self, neurons: ModuleType, x: Tensor) -> Tensor:
-        return self.window - self.on_codes(x)
+        return self.coding.times(self.on_codes(x))
 
     def cost(self, *inputs: Activity) -> Cost:
         return Cost([Work("multiplication", self.neurons, 32, "float mac")])

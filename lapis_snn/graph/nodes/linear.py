@@ -11,7 +11,7 @@ from torch import Tensor
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, scaling, signed_bits
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.fire import Fire, Ladder
-from lapis_snn.graph.sliding import pad, seen_by_windows, windows
+from lapis_snn.graph.sliding import pad, windows
 from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
 from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.spiking.reference import accumulate
@@ -23,12 +23,14 @@ _ROUNDS_EXACTLY_BELOW = 2**49
 
 
 class Affine(Node, saved=False):
-    """``membrane = gain * (weight . codes) + bias``.
+    """``membrane = gain * (weight . z) + bias``, where z is a code less the silent one.
 
     Attributes:
         weight: int8, output channels first.
         gain: One for each channel. Where it is a power of two, it is a shift.
         pooled: Whether the input is ``counts``, whose spikes share their synapses.
+        silent_charge: ``gain * (weight . codes)`` of the silent code. The integer network
+            multiplies the bytes as they are, and takes this off.
     """
 
     weight: Tensor
@@ -36,13 +38,14 @@ class Affine(Node, saved=False):
     gain: Tensor
     bias: Tensor
     pooled: bool
+    silent_charge: Tensor | int = 0
     channel_axis = -1
 
     def on_codes(self, codes: Tensor) -> Tensor:
         if self._takes_bytes(codes):
             return self._on_bytes(codes)
         dtype = torch.float32 if self._float32_is_exact(codes) else torch.float64
-        return self._charged(self.weigh(codes.to(dtype)).round_().long())
+        return self._charged(self.weigh(codes.to(dtype)).round_().long(), self._bias_of_bytes)
 
     def into(self, neurons: Fire | Ladder, codes: Tensor) -> Tensor:
         """``neurons.on_codes(self.on_codes(codes))``, in one kernel where there is one."""
@@ -50,28 +53,30 @@ class Affine(Node, saved=False):
             return neurons.on_codes(self.on_codes(codes))
         form: Any = form_for(codes)
         if isinstance(neurons, Fire):
-            bias = self.bias + neurons.head_start
+            bias = self._bias_of_bytes + neurons.head_start
             line = self._by_channel(self.gain, bias, neurons.threshold)
             if line and self.bound + bias.abs().max() < _ROUNDS_EXACTLY_BELOW:
-                return self._by_kernel(form.weigh_and_fire, codes, line, neurons.window)
+                fired = self._by_kernel(form.weigh_and_fire, codes, line, neurons.coding.top)
+                return neurons.silenced(fired)
         else:
             narrow = self.bound < 2**31 and neurons.upper.dtype == neurons.lower.dtype
             rungs = (x if narrow else x.long() for x in (neurons.upper, neurons.lower))
-            charge = self._by_channel(self.gain, self.bias)
+            charge = self._by_channel(self.gain, self._bias_of_bytes)
             if charge and (ladders := self._by_channel(*rungs, rungs=1)):
-                return self._by_kernel(form.weigh_and_climb, codes, *charge, *ladders)
+                fired = self._by_kernel(form.weigh_and_climb, codes, *charge, *ladders)
+                return neurons.silenced(fired)
         return neurons.on_codes(self.on_codes(codes))
 
     def on_spikes(self, neurons: ModuleType, spikes: Tensor) -> Tensor:
         if not self.pooled:
             fields = self._fields_of(spikes, spiking=True)
-            sums = neurons.integrate(fields, self._synapses().mT, self.window)
-            return self._charged(self._arranged(sums, spikes))
+            sums = neurons.integrate(fields, self._synapses().mT, *self.coding)
+            return self._charged(self._arranged(sums, spikes), self.bias)
         arrivals = by_step(self.weigh(spikes.double()).round_(), self.window)
-        return self._charged(accumulate(lambda step: arrivals[step], self.window))
+        return self._charged(accumulate(lambda step: arrivals[step], self.window), self.bias)
 
     def cost(self, *inputs: Activity) -> Cost:
-        largest_sum = self._heaviest_row() * inputs[0].node.bound
+        largest_sum = self._heaviest_row() * inputs[0].largest
         deliveries, nonzero_macs = self._traffic(inputs[0])
         work = [
             *charging(self, deliveries, largest_sum),
@@ -79,7 +84,8 @@ class Affine(Node, saved=False):
             Work("membrane", self.neurons, signed_bits(self.bound)),
         ]
         macs = self.neurons * self.weight[0].numel()
-        return Cost(work, macs, nonzero_macs, signed_bits(largest_sum), self.weight_bits)
+        bits, fan_out = signed_bits(largest_sum), self._synapses().shape[1]
+        return Cost(work, macs, nonzero_macs, bits, self.weight_bits, fan_out)
 
     def weigh(self, x: Tensor) -> Tensor:
         """The weighted sums of floats ``x``, without gain and bias."""
@@ -100,18 +106,18 @@ class Affine(Node, saved=False):
     def _takes_bytes(self, codes: Tensor) -> bool:
         groups, _, taps = self._synapses().shape
         is_plain = groups == 1 and not self.pooled
-        return is_plain and form_for(codes).multiplies_bytes(taps, self.window)
+        return is_plain and form_for(codes).multiplies_bytes(taps, self.coding.top)
 
     def _on_bytes(self, codes: Tensor) -> Tensor:
         """The kernel applies the gain and the bias too, unless they vary from row to row."""
         weigh = form_for(codes).weigh
-        if charge := self._by_channel(self.gain, self.bias):
+        if charge := self._by_channel(self.gain, self._bias_of_bytes):
             return self._by_kernel(weigh, codes, *charge)
         ones = self.gain.new_ones(len(self.weight))
-        return self._charged(self._by_kernel(weigh, codes, ones, 0 * ones))
+        return self._charged(self._by_kernel(weigh, codes, ones, 0 * ones), self._bias_of_bytes)
 
     def _by_kernel(self, kernel: Any, codes: Tensor, *constants: Any) -> Tensor:
-        found = kernel(self._fields_of(codes)[0], self._synapses()[0], self.window, *constants)
+        found = kernel(self._fields_of(codes)[0], self._synapses()[0], self.coding.top, *constants)
         return self._arranged(found[None], codes)
 
     def _by_channel(self, *constants: Tensor, rungs: int = 0) -> list[Tensor] | None:
@@ -128,14 +134,18 @@ class Affine(Node, saved=False):
         return rows
 
     def _traffic(self, source: Activity) -> tuple[float, float]:
-        """How many synapses get a spike, and how many a value that is not zero."""
+        """How many synapses get a spike, and how many a value. A weight of zero is no synapse."""
         raise NotImplementedError
 
     def _heaviest_row(self) -> int:
         return int(self.weight.flatten(1).short().abs_().sum(1, dtype=torch.int32).max())
 
-    def _charged(self, sums: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, sums, self.gain, out=sums)
+    @property
+    def _bias_of_bytes(self) -> Tensor:
+        return self.bias - self.silent_charge
+
+    def _charged(self, sums: Tensor, bias: Tensor) -> Tensor:
+        return torch.addcmul(bias, sums, self.gain, out=sums)
 
     def _float32_is_exact(self, codes: Tensor) -> bool:
         # Other libraries than oneDNN may convolve by Winograd or FFT, which round on the way.
@@ -144,9 +154,9 @@ class Affine(Node, saved=False):
         if self.pooled or codes.device.type != "cpu" or not direct:
             return False
         # Most layers are too narrow to need a look at their weights.
-        if 128 * self.weight[0].numel() * self.window < FLOAT32_IS_EXACT_BELOW:
+        if 128 * self.weight[0].numel() * self.coding.top < FLOAT32_IS_EXACT_BELOW:
             return True
-        return self._heaviest_row() * self.window < FLOAT32_IS_EXACT_BELOW
+        return self._heaviest_row() * self.coding.top < FLOAT32_IS_EXACT_BELOW
 
 
 class Linear(Affine):
@@ -170,8 +180,8 @@ class Linear(Affine):
         return sums.reshape(*x.shape[:-1], len(self.weight))
 
     def _traffic(self, source: Activity) -> tuple[float, float]:
-        fan_out = len(self.weight)
-        return source.spikes.sum().item() * fan_out, source.nonzero.sum().item() * fan_out
+        fan_out = self.weight.count_nonzero(0).cpu()
+        return (source.spikes * fan_out).sum().item(), (source.nonzero * fan_out).sum().item()
 
 
 class Conv(Affine):
@@ -206,9 +216,8 @@ class Conv(Affine):
         return self.weight.movedim(1, -1).flatten(1).unflatten(0, (self.groups, -1))
 
     def _fields_of(self, x: Tensor, spiking: bool = False) -> Tensor:
-        padded = pad(
-            x, self.padding, self.window - self.padding_codes if spiking else self.padding_codes
-        )
+        fill = self.coding.times(self.padding_codes) if spiking else self.padding_codes
+        padded = pad(x, self.padding, fill)
         fields = windows(padded, self.weight.shape[2:], self.stride, self.dilation)
         # [B, G, C, *places, *taps] -> [G, B, *places, *taps, C]
         fields = fields.unflatten(1, (self.groups, -1)).movedim((1, 2), (0, -1))
@@ -220,11 +229,17 @@ class Conv(Affine):
         return sums.transpose(0, 1).reshape(len(x), *self.shape[1:], self.shape[0]).movedim(-1, 1)
 
     def _traffic(self, source: Activity) -> tuple[float, float]:
-        fan_out = len(self.weight) // self.groups
-        geometry = self.weight.shape[2:], self.stride, self.padding, self.dilation
-        # The padding of a signed input holds the spike that stands for 0.
-        spikes = seen_by_windows(source.spikes, *geometry, fill=self.padding_codes.cpu() > 0)
-        return spikes * fan_out, seen_by_windows(source.nonzero, *geometry) * fan_out
+        # For each input channel and tap, how many weights are not zero.
+        fan_out = self.weight.unflatten(0, (self.groups, -1)).count_nonzero(1).flatten(0, 1).cpu()
+
+        def reached(values: Tensor, fill: Tensor) -> float:
+            padded = pad(values[None], self.padding, fill)
+            fields = windows(padded, self.weight.shape[2:], self.stride, self.dilation)[0]
+            return (fields.sum(list(range(1, len(self.shape)))) * fan_out).sum().item()
+
+        # Where silence does not stand for 0, the padding holds the spike that does.
+        padding_fires = self.padding_codes.cpu() != self.coding.silent
+        return reached(source.spikes, padding_fires), reached(source.nonzero, torch.zeros(()))
 
 
 class Skip(ByValue, Node):
@@ -235,17 +250,17 @@ class Skip(ByValue, Node):
     pooled: bool
 
     def on_codes(self, codes: Tensor) -> Tensor:
-        return codes * self.weight + self.bias
+        return codes * self.weight + (self.bias - self.coding.silent * self.weight)
 
     def on_spikes(self, neurons: ModuleType, spikes: Tensor) -> Tensor:
         if not self.pooled:
-            return neurons.relay(spikes, self.weight, self.window) + self.bias
+            return neurons.relay(spikes, self.weight, *self.coding) + self.bias
         counts = by_step(spikes, self.window)
         return accumulate(lambda step: counts[step] * self.weight, self.window) + self.bias
 
     def cost(self, *inputs: Activity) -> Cost:
         heaviest = int(self.weight.abs().max())
-        work = charging(self, inputs[0].spikes.sum().item(), heaviest * inputs[0].node.bound)
+        work = charging(self, inputs[0].spikes.sum().item(), heaviest * inputs[0].largest)
         return Cost(work, weight_bits=signed_bits(heaviest))
 
 

@@ -39,12 +39,14 @@ class Norm(Dividing):
             form = reference
         else:
             parts = [x[(0,) * (x.dim() - 1)] for x in parts]
-        codes = form.norm_codes(tokens, parts[0], self.centred, self.floor, parts[1:], self.window)
-        return codes.reshape(membrane.shape)
+        top = self.coding.top
+        codes = form.norm_codes(tokens, parts[0], self.centred, self.floor, parts[1:], top)
+        return self.silenced(codes.reshape(membrane.shape))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
         values, variance = self._moments(membrane)
-        return self.quotient_spikes(neurons, values, _root_bit_by_bit(variance).clamp_(min=1))
+        deviation = _root_bit_by_bit(variance).clamp_(min=1)
+        return self.stopped(neurons, self.quotient_spikes(neurons, values, deviation))
 
     def _moments(self, membrane: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's values in ``TOKEN_BITS`` bits, and their mean square with the floor's."""

@@ -13,7 +13,10 @@ from lapis_snn.graph.sliding import pad, seen_by_windows, windows
 
 
 class MaxPool(Node):
-    """The largest code of each window, which is its earliest spike."""
+    """The largest code of each window, which is its earliest spike.
+
+    An OFF spike passes only once all of the window's OFF lines have fired.
+    """
 
     size: list[int]
     stride: list[int]
@@ -24,15 +27,15 @@ class MaxPool(Node):
         return self._pool(codes, torch.maximum, 0)
 
     def on_spikes(self, neurons: ModuleType, times: Tensor) -> Tensor:
-        return self._pool(times, torch.minimum, self.window)
+        return self._pool(times, torch.minimum, self.coding.top)
 
     def cost(self, *inputs: Activity) -> Cost:
         geometry = self.size, self.stride, self.padding, self.dilation
         # Each arriving spike is tested against one bit: has an earlier one come?
         return Cost([Work("comparison", seen_by_windows(inputs[0].spikes, *geometry), 1)])
 
-    def _pool(self, x: Tensor, choose: Callable[[Tensor, Tensor], Tensor], silence: int) -> Tensor:
-        padded = pad(x, self.padding, x.new_tensor(silence))
+    def _pool(self, x: Tensor, choose: Callable[[Tensor, Tensor], Tensor], least: int) -> Tensor:
+        padded = pad(x, self.padding, x.new_tensor(least))
         fields = windows(padded, self.size, self.stride, self.dilation)
         taps = [fields]
         for _ in self.size:

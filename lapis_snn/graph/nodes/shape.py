@@ -78,7 +78,7 @@ class PadSpikes(Move):
         return self._surrounded(codes, self.codes)
 
     def on_spikes(self, neurons: ModuleType, times: Tensor) -> Tensor:
-        return self._surrounded(times, self.window - self.codes)
+        return self._surrounded(times, self.coding.times(self.codes))
 
     def _surrounded(self, x: Tensor, fill: Tensor) -> Tensor:
         padded = fill.expand(len(x), *self.shape).clone()

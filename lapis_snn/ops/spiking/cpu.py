@@ -18,10 +18,12 @@ from lapis_snn.ops.spiking import cpu_synapses, reference
 _ROWS_AT_ONCE = 256
 _FIRED_AT_ONCE = 2 * REGISTER
 
+stop_early = reference.stop_early
 
-def integrate(times: Tensor, weights: Tensor, window: int) -> Tensor:
+
+def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False) -> Tensor:
     if weights.dtype not in (torch.int8, torch.int16) or not times.numel() * weights.numel():
-        return reference.integrate(times, weights, window)
+        return reference.integrate(times, weights, window, signed)
     groups, rows, taps = times.shape
     if weights.shape[:2] != (groups, taps):
         raise ValueError(f"spikes {list(times.shape)} do not fit weights {list(weights.shape)}")
@@ -29,7 +31,7 @@ def integrate(times: Tensor, weights: Tensor, window: int) -> Tensor:
     synapses = as_array(weights.mT)
     span = min(taps, cpu_synapses.LONGEST_SPAN)
     if weights.dtype == torch.int8 and taps > cpu_synapses.SAFE_SPAN:
-        span = cpu_synapses.longest_span(synapses.reshape(-1, taps))
+        span = cpu_synapses.longest_span(synapses.reshape(-1, taps), signed)
     threads = torch.get_num_threads() // math.gcd(groups, torch.get_num_threads())
     block = math.ceil(rows / threads / math.ceil(rows / threads / _ROWS_AT_ONCE))
     few = weights.shape[2] * weights.element_size() <= cpu_synapses.MIDDLING
@@ -37,52 +39,52 @@ def integrate(times: Tensor, weights: Tensor, window: int) -> Tensor:
     parallel_for(
         cpu_synapses.charge_few if few else cpu_synapses.charge_many,
         groups * math.ceil(rows / block),
-        *(as_array(times), synapses, window, span, block, membrane),
+        *(as_array(times), synapses, window, 1 + signed, span, block, membrane),
     )
     return torch.from_numpy(membrane)
 
 
-def relay(times: Tensor, weights: Tensor, window: int) -> Tensor:
+def relay(times: Tensor, weights: Tensor, window: int, signed: bool = False) -> Tensor:
     """What one synapse charges depends on its spike's step alone, so each step is run once."""
     weights = weights.long()
-    by_step = weights.expand(window, *weights.shape).cumsum(0).flip(0)
-    table = torch.cat([by_step, torch.zeros_like(by_step[:1])]).flatten()
+    by_step = weights.expand(window, *weights.shape).cumsum(0)
+    table = torch.cat([by_step.flip(0), torch.zeros_like(by_step[:1]), *[-by_step] * signed])
     synapses = torch.arange(weights.numel(), device="cpu").view(weights.shape)
-    return table[torch.add(synapses, times.clamp(max=window).long(), alpha=weights.numel())]
+    rows = times.clamp(max=len(table) - 1).long()
+    return table.flatten()[torch.add(synapses, rows, alpha=weights.numel())]
 
 
-def fire(membrane: Tensor, threshold: Tensor, window: int) -> Tensor:
+def fire(membrane: Tensor, threshold: Tensor, window: int, signed: bool = False) -> Tensor:
     # Below 2^23, a membrane that is too large for int32 fires at once.
     narrow = threshold.numel() and threshold.max() < 2**23
-    return map_rows(
-        _fire, membrane.long(), [threshold.int() if narrow else threshold.long()], np.uint8, window
-    )
+    thresholds = [threshold.int() if narrow else threshold.long()]
+    return map_rows(_fire, membrane.long(), thresholds, np.uint8, window * (1 + signed))
 
 
-def fire_on_ladders(membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
-    """A neuron meets the rungs from the highest down, one a step."""
+def fire_on_ladders(membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool = False) -> Tensor:
+    """A spike's time, on either line, is the number of rungs that its membrane does not reach."""
     return upper.shape[-1] - integer.rungs_reached(membrane, upper, lower)
 
 
-def distances(q: Tensor, k: Tensor, window: int) -> Tensor:
-    """Just one of two neurons has fired in as many steps as lie between their spikes."""
-    return integer.distances(q.clamp(max=window), k.clamp(max=window))
+def distances(q: Tensor, k: Tensor, window: int, signed: bool = False) -> Tensor:
+    """Just one of two neurons has fired in as many steps as lie between their times."""
+    return integer.distances(*(x.clamp(max=window * (1 + signed)) for x in (q, k)))
 
 
 @kernel
 def _fire(
-    start: int, stop: int, membranes: ndarray, thresholds: ndarray, window: int, times: ndarray
+    start: int, stop: int, membranes: ndarray, thresholds: ndarray, top: int, times: ndarray
 ) -> None:
     spare = np.empty(times.shape[1], thresholds.dtype)
     for row in range(start, stop):
-        _meet(membranes[row], row_of(thresholds, row, spare), window, times[row])
+        _meet(membranes[row], row_of(thresholds, row, spare), top, times[row])
 
 
 @step
-def _meet(membranes: ndarray, thresholds: ndarray, window: int, times: ndarray) -> None:
-    """The level falls steadily, so the step that meets a membrane is found by halving."""
+def _meet(membranes: ndarray, thresholds: ndarray, top: int, times: ndarray) -> None:
+    """The levels move steadily, so the step that meets a membrane is found by halving."""
     zero, rounds = zeros(thresholds, _FIRED_AT_ONCE), 1
-    while window >> rounds:
+    while top >> rounds:
         rounds += 1
     for neuron in range(0, len(membranes), length(zero)):
         above, early = fit(take(membranes, neuron, zero), zero), zero
@@ -92,4 +94,4 @@ def _meet(membranes: ndarray, thresholds: ndarray, window: int, times: ndarray) 
             early = if_at_least(above, level, early + 1, early)
             above = if_at_least(above, level, above - level, above)
             level >>= 1
-        put(times, neuron, if_at_least(early, zero + window, zero, zero + window - early))
+        put(times, neuron, if_at_least(early, zero + top, zero, zero + top - early))

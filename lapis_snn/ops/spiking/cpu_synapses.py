@@ -1,7 +1,9 @@
 """The kernels that charge membranes from spikes, by additions alone.
 
-A spike adds its weights to the neurons' currents, and each step adds the currents to the
-membranes. A *tile* holds the weights of a *span* of inputs for as many neurons as fit in
+A spike adds its weights to the neurons' currents, or on an OFF line subtracts them, and each step
+adds the currents to the membranes. A silent input is never visited.
+
+A *tile* holds the weights of a *span* of inputs for as many neurons as fit in
 registers, one line an input. Spans are short enough that a current is just twice as wide as a
 weight, and a membrane four times.
 
@@ -37,22 +39,22 @@ NARROW, MIDDLING, WIDE = REGISTER, 2 * REGISTER, 4 * REGISTER
 #: The tile of so many inputs stays in the second-level cache.
 LONGEST_SPAN = 1536
 #: So many weights fit in twice their width, whatever their values.
-SAFE_SPAN = 256
+SAFE_SPAN = 255
 
 
 @kernel
-def longest_span(weights: ndarray) -> int:
+def longest_span(weights: ndarray, signed: bool) -> int:
     """Into what lengths to cut the rows of int8 ``weights``, so that any sum fits in int16."""
     taps = weights.shape[1]
     for pieces in range(-(-taps // LONGEST_SPAN), taps // SAFE_SPAN + 1):
         span = -(-taps // pieces)
-        if _sums_fit(weights, span):
+        if _sums_fit(weights, span, signed):
             return span
     return SAFE_SPAN
 
 
 @step
-def _sums_fit(weights: ndarray, span: int) -> bool:
+def _sums_fit(weights: ndarray, span: int, signed: bool) -> bool:
     for neuron in range(len(weights)):
         for first in range(0, weights.shape[1], span):
             piece = weights[neuron, first : first + span]
@@ -60,8 +62,8 @@ def _sums_fit(weights: ndarray, span: int) -> bool:
             for tap in range(len(piece)):
                 total = np.int32(total + piece[tap])
                 size = np.int32(size + np.uint8(abs(piece[tap])))
-            # Twice the larger of the positive weights' sum and the negative ones'.
-            if size + abs(total) >= 2**16:
+            # Twice the larger of the positive weights' sum and the negative ones', or of both.
+            if size + (size if signed else abs(total)) >= 2**16:
                 return False
     return True
 
@@ -73,6 +75,7 @@ def charge_many(
     times: ndarray,
     weights: ndarray,
     window: int,
+    lines: int,
     span: int,
     block: int,
     membranes: ndarray,
@@ -84,18 +87,18 @@ def charge_many(
     like = zeros(weights, WIDE)
     tile = aligned_zeros(span * length(like), weights.dtype)
     events, sums = np.empty(span, np.uint16), np.empty(length(like), membranes.dtype)
-    order, ends = np.empty((block, span), np.uint16), np.empty((block, window), np.uint16)
+    order, ends = np.empty((block, span), np.uint16), np.empty((block, lines * window), np.uint16)
     blocks = -(-times.shape[1] // block)
     for task in range(start, stop):
         group, top = task // blocks, task % blocks * block
         spikes, out = times[group, top : top + block], membranes[group, top : top + block]
         for first in range(0, times.shape[2], span):
             for row in range(len(spikes)):
-                _sort(spikes[row, first : first + span], events, order[row], ends[row])
+                _sort(spikes[row, first : first + span], lines, events, order[row], ends[row])
             for neuron in range(0, out.shape[1], length(like)):
                 _pack(weights[group, neuron : neuron + length(like)], first, span, tile, like)
                 for row in range(len(spikes)):
-                    _run_in_order(tile, order[row], ends[row], sums, like)
+                    _run_in_order(tile, order[row], ends[row], lines, sums, like)
                     _keep(sums, out[row, neuron : neuron + length(like)], first > 0)
 
 
@@ -106,6 +109,7 @@ def charge_few(
     times: ndarray,
     weights: ndarray,
     window: int,
+    lines: int,
     span: int,
     block: int,
     membranes: ndarray,
@@ -127,19 +131,22 @@ def charge_few(
             membranes[group, top : top + block],
         )
         if 2 * weights.shape[1] <= neurons:
-            _charge_by_bins(arrays, window, span, scratch, zeros(weights, NARROW))
+            _charge_by_bins(arrays, window, lines, span, scratch, zeros(weights, NARROW))
         else:
-            _charge_by_bins(arrays, window, span, scratch, zeros(weights, MIDDLING))
+            _charge_by_bins(arrays, window, lines, span, scratch, zeros(weights, MIDDLING))
 
 
 @step
-def _charge_by_bins(arrays: Any, window: int, span: int, scratch: Any, like: Any) -> None:
+def _charge_by_bins(
+    arrays: Any, window: int, lines: int, span: int, scratch: Any, like: Any
+) -> None:
     (times, weights, membranes), (tile, bins, events, sums) = arrays, scratch
     for first in range(0, times.shape[1], span):
         _pack(weights, first, span, tile, like)
         for row in range(len(times)):
             spikes = times[row, first : first + span]
-            _fill_bins(tile, spikes, events[: _list(spikes, window, events)], bins, like)
+            fired = events[: _list(spikes, window, lines, events)]
+            _fill_bins(tile, spikes, fired, window, bins, like)
             _run_through_bins(bins, window, sums, like)
             _keep(sums, membranes[row], first > 0)
 
@@ -162,61 +169,83 @@ def _pack(weights: ndarray, first: int, span: int, tile: ndarray, like: Any) -> 
 
 
 @step
-def _list(times: ndarray, window: int, events: ndarray) -> np.intp:
+def _list(times: ndarray, window: int, lines: int, events: ndarray) -> np.intp:
     """List the inputs that fire, without a branch, which no processor could predict."""
     count = np.uintp(0)
     for tap in range(len(times)):
         events[count] = tap
-        count += np.uintp(times[tap] < window)
+        count += np.uintp((times[tap] != window) & (times[tap] <= lines * window))
     return np.intp(count)
 
 
 @step
-def _sort(times: ndarray, events: ndarray, order: ndarray, ends: ndarray) -> None:
-    """A counting sort. The inputs that fire in step t are ``order[ends[t - 1] : ends[t]]``."""
-    count = _list(times, len(ends), events)
-    for time in range(len(ends)):
-        ends[time] = 0
-    for event in range(count):
-        ends[times[events[event]]] += 1
-    before = 0
-    for time in range(len(ends)):
-        ends[time], before = before, before + ends[time]
-    for event in range(count):
-        tap = events[event]
-        time = times[tap]
-        place = ends[time]
-        order[place], ends[time] = tap, place + 1
+def _slot(time: int, lines: int, slots: int) -> np.intp:
+    """``lines * step``, and one more for the OFF line."""
+    time = np.intp(time)
+    return min(lines * time, 2 * (slots - time) + 1) if lines == 2 else time
 
 
 @step
-def _run_in_order(tile: ndarray, order: ndarray, ends: ndarray, sums: ndarray, like: Any) -> None:
+def _sort(times: ndarray, lines: int, events: ndarray, order: ndarray, ends: ndarray) -> None:
+    """A counting sort. The inputs that fire in slot s are ``order[ends[s - 1] : ends[s]]``."""
+    count = _list(times, len(ends) // lines, lines, events)
+    for slot in range(len(ends)):
+        ends[slot] = 0
+    for event in range(count):
+        ends[_slot(times[events[event]], lines, len(ends))] += 1
+    before = 0
+    for slot in range(len(ends)):
+        ends[slot], before = before, before + ends[slot]
+    for event in range(count):
+        tap = events[event]
+        slot = _slot(times[tap], lines, len(ends))
+        place = ends[slot]
+        order[place], ends[slot] = tap, place + 1
+
+
+@step
+def _run_in_order(
+    tile: ndarray, order: ndarray, ends: ndarray, lines: int, sums: ndarray, like: Any
+) -> None:
     pairs = odd_current = _no_current(like)
     even = odd = _no_membrane(like)
-    begin = np.uintp(0)
-    for time in range(len(ends)):
-        end = np.uintp(ends[time])
+    begin, off = np.uintp(0), 0
+    for slot in range(0, len(ends), lines):
+        end = np.uintp(ends[slot])
         while begin < end:
             synapses = paired(load(tile, np.intp(order[begin]) * length(like), like))
             pairs += synapses
             odd_current += synapses >> bits(like)
             begin += np.uintp(1)
-        even_current = pairs - (odd_current << bits(like)) - (np.intp(end) << bits(like) - 1)
+        end = np.uintp(ends[slot + lines - 1])
+        off += np.intp(end - begin)
+        while begin < end:
+            synapses = paired(load(tile, np.intp(order[begin]) * length(like), like))
+            pairs -= synapses
+            odd_current -= synapses >> bits(like)
+            begin += np.uintp(1)
+        offsets = np.intp(end) - 2 * off << bits(like) - 1
+        even_current = pairs - (odd_current << bits(like)) - offsets
         even, odd = _charge(even, even_current), _charge(odd, odd_current)
-    store(sums, 0, interleave(_unpair(even, len(ends)), _unpair(odd, len(ends))))
+    window = len(ends) // lines
+    store(sums, 0, interleave(_unpair(even, window), _unpair(odd, window)))
 
 
 @step
-def _fill_bins(tile: ndarray, times: ndarray, events: ndarray, bins: ndarray, like: Any) -> None:
+def _fill_bins(
+    tile: ndarray, times: ndarray, events: ndarray, window: int, bins: ndarray, like: Any
+) -> None:
     """A step's bin holds what it brings the even neurons, and then the odd ones."""
     for event in range(len(events)):
         tap = events[event]
         synapses = paired(load(tile, np.intp(tap) * length(like), like))
-        at = np.intp(times[tap]) * length(like)
+        early = window - np.intp(times[tap])
+        # All ones for an OFF spike, which makes (x ^ off) - off the negative of x.
+        at, off = (window - abs(early)) * length(like), early >> 63
         even = (synapses & 2 * _offset(like) - 1) - _offset(like)
-        store(bins, at, load(bins, at, even) + even)
+        store(bins, at, load(bins, at, even) + (even ^ off) - off)
         at += length(synapses)
-        store(bins, at, load(bins, at, even) + (synapses >> bits(like)))
+        store(bins, at, load(bins, at, even) + (synapses >> bits(like) ^ off) - off)
 
 
 @step

@@ -1,0 +1,164 @@
+"""Making a QNN sparse: each channel's dead zone, by what its silence costs and saves."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lapis_snn.common.batches import Inputs, count_samples, split_samples, take_samples
+from lapis_snn.converters.float_layers import shapes_of
+from lapis_snn.converters.passes.count_silence import Traffic
+from lapis_snn.converters.passes.importance import squared_gradients
+from lapis_snn.converters.passes.sample import spread
+from lapis_snn.hosts.neurons import is_synapses
+from lapis_snn.hosts.running import evaluating
+from lapis_snn.nn import Quantizer
+from lapis_snn.nn.network import Layer, Network
+
+# Samples are kept, and their gradients taken, by how many values they give in the widest layer.
+_VALUES_KEPT, _VALUES_AT_ONCE, _FEWEST_KEPT = 2**24, 2**21, 4
+# A leading token is spared if the results answer to it this much more than to the median token.
+_SPARED_FROM, _MOST_SPARED = 4, 8
+_ROUNDS, _NEAR_ENOUGH = 6, 0.004
+
+
+def check_sparsity(sparsity: object) -> None:
+    is_number = isinstance(sparsity, Real) and not isinstance(sparsity, bool)
+    if sparsity is not None and not (is_number and 0 <= sparsity < 1):  # type: ignore[operator]
+        raise ValueError(
+            "sparsity is the share of multiply-accumulates whose input stays silent, from 0 to "
+            f"below 1 (55% is 0.55); got {sparsity!r}"
+        )
+
+
+class DeadZones:
+    """Sets a QNN's dead zones, in place, as often as it is asked.
+
+    A code of size z stands ``z * scale`` from its channel's centre. If it falls silent, the
+    results' squared error grows by about ``H * (z * scale)^2``, where H is the channel's mean
+    squared gradient, and the channel's fan-out of additions is saved. Their ratio is that code's
+    price. The cheapest codes of the whole network fall silent first.
+
+    Args:
+        samples: One batch, of which an even spread is kept.
+    """
+
+    def __init__(self, qnn: Network[Layer], samples: Inputs) -> None:
+        self.qnn = qnn
+        with evaluating(qnn):
+            shapes = shapes_of(qnn, take_samples(samples, slice(3))).values()
+            widest = max(torch.Size(shape).numel() for shape in shapes)
+            kept = spread(count_samples(samples), max(_FEWEST_KEPT, _VALUES_KEPT // widest))
+            self.samples = take_samples(samples, kept)
+            pieces = split_samples(self.samples, max(1, _VALUES_AT_ONCE // widest))
+            fan_outs = Traffic(qnn, pieces[0], with_fan_outs=True).fan_outs
+            gradients = squared_gradients(qnn, pieces, fan_outs) if fan_outs else {}
+        self._layers: dict[str, Any] = {name: qnn[name] for name in fan_outs}
+        self._macs, self._harms = {}, {}
+        for name, layer in self._layers.items():
+            spared, channels = _tokens_to_spare(layer, gradients[name][0]), layer.channels or ()
+            had_none = layer.spared_tokens is None
+            layer.set_dead_zone(torch.zeros(channels) if had_none else layer.dead_zone, spared)
+            self._macs[name] = fan_outs[name][spared:].sum_to_size(channels).flatten()
+            self._harms[name] = gradients[name][0, spared:].sum_to_size(channels).flatten()
+
+    def sparsity(self) -> float:
+        """What the QNN has now, on the samples."""
+        with evaluating(self.qnn):
+            return Traffic(self.qnn, self.samples).sparsity
+
+    def check_within_reach(self, sparsity: float) -> None:
+        """Refuse what even the widest dead zones would not give. The QNN stays as it is."""
+        before = {name: layer.dead_zone for name, layer in self._layers.items()}
+        self._set({name: x * 0 + self._layers[name].window - 1 for name, x in before.items()})
+        reached = self.sparsity()
+        self._set(before)
+        if reached < sparsity:
+            raise ValueError(_out_of_reach(sparsity, reached))
+
+    def reach(self, sparsity: float, *, roughly: bool = False) -> float:
+        """Set the dead zones for ``sparsity``, and correct each bias for the mean that is lost.
+
+        Silence in one layer changes the values of the next, so it measures and aims again. Unless
+        ``roughly``, it gives at least ``sparsity``, or else raises a ValueError.
+
+        Returns:
+            The sparsity on the samples.
+        """
+        means: dict[nn.Module, Tensor] = {}
+        with evaluating(self.qnn), _keeping_means(self.qnn, means):
+            traffic = Traffic(self.qnn, self.samples)
+            for attempt in range(1 if roughly else 2 * _ROUNDS):
+                missing = sparsity - traffic.sparsity
+                if missing <= 0 and (missing >= -_NEAR_ENOUGH or attempt >= _ROUNDS):
+                    break
+                zones = self._zones_for(missing + _NEAR_ENOUGH / 2, traffic)
+                if all(x.equal(self._layers[k].dead_zone.flatten()) for k, x in zones.items()):
+                    break
+                self._set(zones)
+                traffic = Traffic(self.qnn, self.samples)
+        if traffic.sparsity < sparsity and not roughly:
+            raise ValueError(_out_of_reach(sparsity, traffic.sparsity))
+        return traffic.sparsity
+
+    def _set(self, zones: dict[str, Tensor]) -> None:
+        for name, sizes in zones.items():
+            self._layers[name].set_dead_zone(sizes, self._layers[name].spared_tokens)
+
+    def _zones_for(self, gain: float, traffic: Traffic) -> dict[str, Tensor]:
+        """The cheapest dead zones that add ``gain`` to the sparsity of those that are set now."""
+        prices, savings, wanted = {}, [], gain * traffic.macs
+        for name, layer in self._layers.items():
+            counts, macs = traffic.sizes[name].double(), self._macs[name].double()[:, None]
+            # The largest code always fires.
+            sizes = torch.arange(1, layer.window, device=counts.device)
+            saved = counts[:, 1:-1] / counts.sum(1, keepdim=True) * macs
+            wanted += float(saved[sizes <= layer.dead_zone.reshape(-1, 1)].sum())
+            errors = (sizes * layer.grid[0].double().reshape(-1, 1)).square()
+            price = errors * self._harms[name][:, None] / macs
+            prices[name] = price.nan_to_num(torch.inf, torch.inf)
+            savings.append(saved.flatten())
+        if wanted <= 0 or not sum(map(len, savings)):
+            return {name: x.new_zeros(len(x), dtype=torch.int64) for name, x in prices.items()}
+        ranked, order = torch.cat([x.flatten() for x in prices.values()]).sort()
+        enough = torch.searchsorted(torch.cat(savings)[order].cumsum(0), wanted)
+        limit = ranked[enough.clamp(max=len(ranked) - 1)]
+        return {name: ((x <= limit) & x.isfinite()).sum(1) for name, x in prices.items()}
+
+
+def _tokens_to_spare(layer: Quantizer, gradients: Tensor) -> int:
+    """How many leading tokens matter far more than the rest, as a class token does."""
+    if gradients.dim() != 2 or len(layer.channels or ()) != 1:
+        return 0
+    of_tokens = (gradients * layer.grid[0].square()).sum(1)
+    return int((of_tokens[:_MOST_SPARED] > _SPARED_FROM * of_tokens.median()).cumprod(0).sum())
+
+
+@contextmanager
+def _keeping_means(qnn: nn.Module, means: dict[nn.Module, Tensor]) -> Iterator[None]:
+    """Each bias moves so that its layer's mean output stays what it was in the first run."""
+    uses = [x for _, x in qnn.named_modules(remove_duplicate=False)]
+
+    def keep(layer: Any, inputs: Any, output: Tensor) -> Tensor:
+        axis = -1 if hasattr(layer, "in_features") else 1
+        by_channel = output.movedim(axis, -1)
+        mean = by_channel.mean(list(range(output.dim() - 1)))
+        change = means.setdefault(layer, mean) - mean
+        layer.bias += change
+        return (by_channel + change).movedim(-1, axis)
+
+    with ExitStack() as hooks:
+        for layer in uses:
+            if is_synapses(layer) and layer.bias is not None and uses.count(layer) == 1:
+                hooks.enter_context(layer.register_forward_hook(keep))
+        yield
+
+
+def _out_of_reach(sparsity: float, reached: float) -> str:
+    return (
+        f"sparsity {sparsity:g} is out of this network's reach: with the widest dead zones it has "
+        f"{reached:.3f}; ask for less"
+    )
