@@ -93,9 +93,10 @@ class ConvertedAttention(nn.Module):
         mixed = counting(mix, split_heads(centred, self.heads), sizes, self.normalize)
         return join_heads(mixed).unflatten(0, v.shape[:-2]) + self.value_mean
 
-    def weights(self, queries: Tensor, keys: Tensor) -> Tensor:
+    def weights(self, queries: Tensor, keys: Tensor, tokens: Tensor | None = None) -> Tensor:
         """What each query gives each key, ``[B, heads, N, M]``."""
-        return self.attend(self.query(queries), self.key(keys), one_hot(keys, self.heads), None)
+        q, k, added = self.query(queries), self.key(keys), self.masking(keys, tokens)
+        return self.attend(q, k, one_hot(keys, self.heads), added)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
         """Round q and k, and mix the values ``[B, heads, M, C]``."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, Coding, check_window
+from lapis_snn.nn.tokenwise import ByValue
 from lapis_snn.ops.quantizer.operator import round_to_grid
 
 # After batch norm, about this many standard deviations are worth covering.
@@ -21,7 +22,7 @@ _LARGE_PRIME = 2654435761
 _LEAST_MOMENTUM = 0.02
 
 
-class Quantizer(nn.Module):
+class Quantizer(ByValue, nn.Module):
     """Round to the nearest of evenly spaced levels, halves upwards, with a learned scale.
 
     This is the QNN's stand-in for a layer of one-spike neurons. With ``zero_point=0`` it is

@@ -50,10 +50,14 @@ class EncodeOnLadder(Encode):
 
 
 class Readout(Wire):
-    """Give membranes in the float model's units, of which ``unit`` is a nested list."""
+    """Give membranes in the float model's units, of which ``unit`` is a nested list.
+
+    ``target`` is the hardware that `freeze` was asked to keep to, if any.
+    """
 
     role = "readout"
     unit: Any
+    target: str | None = None
 
     def is_tokenwise(self, shape: Sequence[int]) -> bool:
         return len(self.unit) == 1
