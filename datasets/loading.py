@@ -33,6 +33,7 @@ def load_split(
     encoding: str = "frames",
     window: int = 15,
     time_unit: str | None = None,
+    camera: str | None = None,
     sensor_size: tuple[int, int, int] | None = None,
     preprocessing: Preprocessing | EventPreprocessing | None = None,
 ) -> Split:
@@ -52,6 +53,7 @@ def load_split(
             first event.
         window: The model's. It is the number of steps of first-spike codes.
         time_unit: Of a folder of ``"recordings"``, as in `read_events`.
+        camera: Likewise.
         sensor_size: Of a folder of ``"recordings"``: ``(W, H, 2)``. By default it is the smallest
             that holds all events.
         preprocessing: A model's own. It sets the shape, and normalises images or frames recordings.
@@ -74,14 +76,18 @@ def load_split(
         raise ValueError(f"the model was made for event recordings, but {name} holds images")
     if encoding != "frames" and name not in EVENT_NAMES:
         raise ValueError(f"encoding (--encoding) is for event recordings, but {name} holds images")
-    if (time_unit or sensor_size) and name != "recordings":
-        given = "time_unit (--time-unit)" if time_unit else "sensor_size (--sensor)"
-        raise ValueError(f"{given} is for your own recordings, not for {name}")
+    if (time_unit or camera or sensor_size) and name != "recordings":
+        raise ValueError(
+            "time_unit (--time-unit), camera (--camera) and sensor_size (--sensor) are for your "
+            f"own recordings, not for {name}"
+        )
     if preprocessing and not kept and name in EVENT_NAMES:
         raise ValueError(f"the model was made for photographs, but {name} holds events")
     if preprocessing:
         channels, size = preprocessing.shape[0], preprocessing.shape[1:]
-    request = Request(encoding, frames, window, size, sensor_size, time_unit, kept)
+    if kept:
+        time_unit, camera = time_unit or kept.time_unit, camera or kept.camera
+    request = Request(encoding, frames, window, size, sensor_size, time_unit, camera, kept)
     if name == "digits":
         split = load_digits(train)
     elif name == "folder":

@@ -7,6 +7,7 @@ import numpy as np
 
 from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import Column, Events, joined, make_events
+from lapis_snn.datasets.events.fields import chosen_camera
 
 FIRST_LINE_BYTES = 14
 EVENT_BYTES = 16
@@ -15,14 +16,17 @@ COMPRESSION, INDEX_POSITION, DESCRIPTION = range(3)
 ELEMENTS = 0
 
 
-def read_aedat4(path: Path) -> Events:
-    """Read the one event stream."""
+def read_aedat4(path: Path, camera: str | None) -> Events:
+    """Read one event stream. Their names are their numbers."""
     aedat = require("aedat", "events")
     _check_lengths(np.asarray(np.memmap(path, mode="r")))
     try:
         decoder = aedat.Decoder(str(path))
-        cameras = sum(stream["type"] == "events" for stream in decoder.id_to_stream().values())
-        events = joined(_converted(packet["events"]) for packet in decoder if "events" in packet)
+        streams = [str(n) for n, x in decoder.id_to_stream().items() if x["type"] == "events"]
+        if not streams:
+            raise ValueError("it holds 0 event streams where one is needed")
+        chosen = int(chosen_camera(sorted(streams), camera))
+        return joined(_converted(x["events"]) for x in decoder if x["stream_id"] == chosen)
     except BaseException as error:
         # The library reports some damage as a Rust panic, which is no Exception.
         if not isinstance(error, RuntimeError) and type(error).__name__ != "PanicException":
@@ -32,9 +36,6 @@ def read_aedat4(path: Path) -> Events:
                 'aedat cannot decode its frames; run pip install --upgrade "aedat>=2.3"'
             ) from error
         raise ValueError(f"it is cut short or damaged ({error})") from error
-    if cameras != 1:
-        raise ValueError(f"it holds {cameras} event streams where one is needed")
-    return events
 
 
 def _converted(packet: Events) -> Events:

@@ -1,6 +1,8 @@
 """AEDAT 2.0 and 3.1, told from 4.0. Each reader raises ValueError with the cause alone."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ ALL_TIME = (0, 2**63 - 1)
 DVS128_TRIGGER = 1 << 15
 DAVIS_TRIGGER = 1 << 10
 DAVIS_FRAME_OR_IMU = 1 << 31
+CHIP_NAMES = {"DVS128": "dvs128|tmpdiff128", "DVS640": "dvs640", "DAVIS": "davis|dvs240|sbret"}
 
 
 def aedat_version(path: Path) -> str:
@@ -24,9 +27,13 @@ def aedat_version(path: Path) -> str:
     return line.removeprefix(MAGIC).strip().decode(errors="replace")
 
 
-def read_aedat(path: Path) -> Events:
+def read_aedat(path: Path, camera: str | None = None) -> Events:
     """Read the polarity events of any version that we know."""
-    readers = {"2.0": read_aedat2, "3.1": read_aedat3, "4.0": read_aedat4}
+    readers: dict[str, Callable[[Path], Events]] = {
+        "2.0": read_aedat2,
+        "3.1": read_aedat3,
+        "4.0": partial(read_aedat4, camera=camera),
+    }
     version = aedat_version(path)
     if version not in readers:
         raise ValueError(f"it is AEDAT {version}, and only {', '.join(readers)} are read")
@@ -34,14 +41,18 @@ def read_aedat(path: Path) -> Events:
 
 
 def read_aedat2(path: Path) -> Events:
-    """Read pairs of big-endian address and time, from a DVS128 or a DAVIS."""
+    """Read pairs of big-endian address and time, from a DVS128, a DVS640 or a DAVIS."""
     header = _header(path)
     pairs = records(np.fromfile(path, np.uint8, offset=len(header)), (">u4", 2))
     address, t = pairs[:, 0].astype(np.uint32), unwrapped(pairs[:, 1], 32)
-    if _is_davis(header, address):
+    chip = _chip(header, address)
+    if chip == "DAVIS":
         kept = address & (DAVIS_FRAME_OR_IMU | DAVIS_TRIGGER) == 0
         address = address[kept]
         x, y, p = address >> 12 & 1023, address >> 22, address >> 11 & 1
+    elif chip == "DVS640":
+        kept = np.ones(len(address), bool)
+        x, y, p = address >> 1 & 1023, address >> 11, address & 1
     else:
         kept = address < DVS128_TRIGGER
         address = address[kept]
@@ -49,22 +60,27 @@ def read_aedat2(path: Path) -> Events:
     return make_events({"x": x, "y": y, "t": t[kept], "p": p})
 
 
-def _is_davis(header: bytes, address: Column) -> bool:
+def _chip(header: bytes, address: Column) -> str:
     """jAER names the chip in the header; old files and other writers leave only the addresses."""
-    chip = match[1].decode() if (match := re.search(rb"AEChip: *[\w.]*?(\w+)\s", header)) else ""
-    fits_dvs128 = address.max(initial=0) <= 0xFFFF
-    # A DAVIS leaves the ten lowest bits of a polarity event empty.
-    fits_davis = not (address[address & (DAVIS_FRAME_OR_IMU | DAVIS_TRIGGER) == 0] & 1023).any()
-    if re.search("davis|dvs240|sbret", chip, re.IGNORECASE) or (not chip and not fits_dvs128):
-        if fits_davis:
-            return True
-    elif chip and not re.search("dvs128|tmpdiff128", chip, re.IGNORECASE):
-        raise ValueError(f"it is from a {chip}, but AEDAT 2.0 is read only for DVS128 and DAVIS")
-    elif fits_dvs128:
-        return False
+    name = match[1].decode() if (match := re.search(rb"AEChip: *[\w.]*?(\w+)\s", header)) else ""
+    chips = [x for x, known in CHIP_NAMES.items() if not name or re.search(known, name, re.I)]
+    if not chips:
+        raise ValueError(
+            f"it is from a {name}, but AEDAT 2.0 is read only for {', '.join(CHIP_NAMES)}"
+        )
+    largest = int(address.max(initial=0))
+    fits = {
+        # The simulator v2e writes no DVS128, whose addresses are also those of a DVS640's top rows.
+        "DVS128": largest <= 0xFFFF and bool(name or b" in v2e" not in header),
+        "DVS640": largest >> 11 < 480 and (address >> 1 & 1023 < 640).all(),
+        # A DAVIS leaves the ten lowest bits of a polarity event empty.
+        "DAVIS": not (address[address & (DAVIS_FRAME_OR_IMU | DAVIS_TRIGGER) == 0] & 1023).any(),
+    }
+    if chip := next((chip for chip in chips if fits[chip]), None):
+        return chip
     raise ValueError(
-        f"its addresses, up to {address.max():#x}, lie outside the sensor of a "
-        f"{chip or 'DVS128 or a DAVIS'}; it is damaged, or from another camera"
+        f"its addresses, up to {largest:#x}, lie outside the sensor of a "
+        f"{name or ' or a '.join(chips)}; it is damaged, or from another camera"
     )
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import Column, Events, make_events
-from lapis_snn.datasets.events.fields import column_order, named_fields, stated_unit
+from lapis_snn.datasets.events.fields import chosen_camera, column_order, named_fields, stated_unit
 
 METAVISION_FILTER = 0x8ECF
+TONICS_FOLDERS = ("ibmgesturetrain", "ibmgesturetest")
 
 
 def read_npz(path: Path, time_unit: str | None) -> Events:
@@ -24,17 +25,18 @@ def read_npz(path: Path, time_unit: str | None) -> Events:
 
 
 def read_npy(path: Path, time_unit: str | None) -> Events:
-    """A structured array, or rows; those of x, y, p and t are tonic's, in milliseconds."""
+    """A structured array, or rows. In tonic's DVS-Gesture they are x, y, p and milliseconds."""
     with _reporting_damage():
         # Mapping checks the header's shape against the file before any memory is taken.
         rows = np.lib.format.open_memmap(path, mode="r")
-    if _is_table(rows) and np.isin(rows[:, 2], (-1, 0, 1)).all():
+    is_tonics = path.absolute().parent.parent.name.lower() in TONICS_FOLDERS
+    if is_tonics and _is_table(rows) and np.isin(rows[:, 2], (-1, 0, 1)).all():
         return make_events(dict(zip("xypt", rows.T, strict=True)), time_unit or "ms")
     return _from_array(rows, time_unit)
 
 
-def read_hdf5(path: Path, time_unit: str | None) -> Events:
-    """The one stream in the file: a group with a dataset a field, or one dataset of all events."""
+def read_hdf5(path: Path, time_unit: str | None, camera: str | None) -> Events:
+    """One camera's stream: a group with a dataset a field, or one dataset of all events."""
     h5py = require("h5py", "events")
     with suppress(ImportError):
         # Importing it registers the Blosc and Zstandard filters, which DSEC and others use.
@@ -44,11 +46,7 @@ def read_hdf5(path: Path, time_unit: str | None) -> Events:
         streams = dict(_streams(file, h5py))
         if not streams:
             raise ValueError("it holds no datasets x, y, t and p, nor a table named events")
-        if len(streams) > 1:
-            raise ValueError(
-                f"it holds the event streams {', '.join(streams)}; copy one to a file of its own"
-            )
-        (datasets,) = streams.values()
+        datasets = streams[chosen_camera(list(streams), camera)]
         times = list(datasets.values())[named_fields(datasets).places.get("t", 0)]
         time_unit = _unit_attribute(times.attrs) or time_unit
         arrays = {name: _stored(dataset) for name, dataset in datasets.items()}

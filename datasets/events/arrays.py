@@ -9,6 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 # The same fields as tonic.io.events_struct, with t in microseconds.
 EVENT = np.dtype([("x", np.int16), ("y", np.int16), ("t", np.int64), ("p", np.bool_)])
 LARGEST_SENSOR = (2**15, 2**15, 2)
+# Up to this share of a recording, events outside the sensor are noise, and not another camera.
+MOST_STRAYS = 0.01
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 # As microseconds this is over 3,000 years; a Unix time in nanoseconds is above it.
 TOO_LATE = 10**17

@@ -1,18 +1,16 @@
 """Downloading and unpacking archives, so that a failure leaves no half file."""
 
-import hashlib
 import shutil
 import tarfile
 import tempfile
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from tqdm.auto import tqdm
 
+from lapis_snn.common.extras import require
 from lapis_snn.common.files import replacing
 
 FIGSHARE = "https://ndownloader.figshare.com/files"
@@ -33,7 +31,7 @@ def download_and_unpack(archives: Sequence[Archive], folder: Path) -> None:
     """Fetch each archive that ``folder`` does not hold intact, and unpack all of them there."""
     folder.mkdir(parents=True, exist_ok=True)
     for archive in archives:
-        if not _is_intact(folder / archive.name, archive.md5):
+        if _md5(folder / archive.name) != archive.md5:
             _download(archive, folder / archive.name)
     # The search for a copy passes over hidden folders, so it never meets half a set.
     with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as staging:
@@ -48,41 +46,30 @@ def download_and_unpack(archives: Sequence[Archive], folder: Path) -> None:
 
 
 def _download(archive: Archive, path: Path) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    pooch = require("pooch", "tonic")
+
+    def check_answer(response: Any, **_: object) -> None:
+        if response.status_code < 300 and response.headers.get("content-length") == "0":
+            raise OSError(f"the server sent an empty answer (HTTP {response.status_code})")
+
+    with (
+        replacing(path) as temporary,
+        tqdm(desc=archive.name, total=1, unit="B", unit_scale=True) as bar,
+    ):
         try:
-            _receive(archive, file)
-        except (OSError, HTTPException) as error:
+            options = {"timeout": PATIENCE_SECONDS, "hooks": {"response": check_answer}}
+            pooch.HTTPDownloader(bar, BLOCK_BYTES, **options)(archive.url, temporary, None)
+            if (md5 := _md5(temporary)) != archive.md5:
+                raise OSError(f"its MD5 checksum is {md5}, not {archive.md5}")
+        except OSError as error:
             raise OSError(
                 f"could not download {archive.url}: {error}; try again, or fetch it in a browser "
                 f"and save it as {path}"
             ) from error
 
 
-def _receive(archive: Archive, file: BinaryIO) -> None:
-    digest = hashlib.md5(usedforsecurity=False)
-    with urllib.request.urlopen(archive.url, timeout=PATIENCE_SECONDS) as response:
-        size = response.length
-        with tqdm(desc=archive.name, total=size, unit="B", unit_scale=True) as progress:
-            while block := response.read(BLOCK_BYTES):
-                file.write(block)
-                digest.update(block)
-                progress.update(len(block))
-    if file.tell() == 0:
-        raise OSError(f"the server sent an empty answer (HTTP {response.status})")
-    if size and file.tell() < size:
-        raise OSError(f"the connection closed after {file.tell():,} of {size:,} bytes")
-    if digest.hexdigest() != archive.md5:
-        raise OSError(f"its MD5 checksum is {digest.hexdigest()}, not {archive.md5}")
-
-
-def _is_intact(path: Path, md5: str) -> bool:
-    if not path.is_file():
-        return False
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while block := file.read(BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest() == md5
+def _md5(path: Path) -> str | None:
+    return require("pooch", "tonic").file_hash(str(path), "md5") if path.is_file() else None
 
 
 def _unpack(path: Path, folder: str) -> None:

@@ -12,7 +12,13 @@ from torch import Tensor
 from lapis_snn.common.counts import check_count
 from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.common.text import printable
-from lapis_snn.datasets.events.arrays import LARGEST_SENSOR, Events, SensorSize, check_on_sensor
+from lapis_snn.datasets.events.arrays import (
+    LARGEST_SENSOR,
+    MOST_STRAYS,
+    Events,
+    SensorSize,
+    check_on_sensor,
+)
 from lapis_snn.datasets.events.files import check_time_unit, naming
 from lapis_snn.datasets.events.frame_files import holds_frames, read_frames, regrouped
 from lapis_snn.datasets.events.framing import ToFirstSpikeCodes, ToFrames
@@ -20,8 +26,6 @@ from lapis_snn.datasets.events.recordings import Recording
 from lapis_snn.datasets.split import Shape
 
 ENCODINGS = ("frames", "first-spike")
-# Up to this share of a recording, events outside the sensor are noise, and not another camera.
-MOST_STRAYS = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class EventPreprocessing:
         time_unit: Of files that name none, as in `read_events`.
         split_by: Whether frames have equal numbers of events (``"count"``), or equal ``"time"``.
         cut_out: Whether recordings are boxes of many sizes, each stretched over the whole input.
+        camera: Which to read of a file that holds several, as in `read_events`.
     """
 
     shape: Shape
@@ -49,6 +54,7 @@ class EventPreprocessing:
     time_unit: str | None = None
     split_by: Literal["time", "count"] = "count"
     cut_out: bool = False
+    camera: str | None = None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -78,7 +84,9 @@ class EventPreprocessing:
         return self.shape[0] // 2
 
     def __call__(self, path: PathLike) -> Tensor:
-        return self._input_for(Recording(as_path(path), 0, time_unit=self.time_unit))
+        return self._input_for(
+            Recording(as_path(path), 0, time_unit=self.time_unit, camera=self.camera)
+        )
 
     def _input_for(self, recording: Recording, largest: SensorSize = LARGEST_SENSOR) -> Tensor:
         """An event beyond ``largest`` is damage, and no stray."""

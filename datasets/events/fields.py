@@ -1,7 +1,7 @@
-"""Telling which array or column of a file is x, y, t and p, and in which unit t is."""
+"""Telling which array or column is x, y, t and p, in which unit t is, and of which camera."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ UNITS = {
 }
 # Most text files; Prophesee's CSV and tonic's arrays; MVSEC and the arrays made from N-Caltech101.
 ORDERS = ("txyp", "xypt", "xytp")
+LIMITS = {"x": (0, LARGEST_SENSOR[0] - 1), "y": (0, LARGEST_SENSOR[1] - 1), "p": (-1, 1)}
 
 
 class Fields(NamedTuple):
@@ -59,10 +60,12 @@ def column_order(rows: Column) -> str:
     >>> column_order(np.array([[5, 7, 1, 100], [3, 9, 0, 250]]))
     'xypt'
     """
-    orders = [order for order in ORDERS if _can_be(dict(zip(order, rows.T, strict=True)))]
-    if len(orders) > 1:
-        times = {order: rows[:, order.index("t")] for order in orders}
-        orders = [order for order, t in times.items() if (t[1:] >= t[:-1]).all()] or orders
+    columns = {order: dict(zip(order, rows.T, strict=True)) for order in ORDERS}
+    wrong = {order: misfits(fields).sum() for order, fields in columns.items()}
+    # A few bad values must not pass the table off as one of another order. They are named later.
+    orders = [x for x in ORDERS if wrong[x] <= min(len(rows) // 10 + 1, (len(rows) - 1) // 2)]
+    orders = [x for x in orders if (columns[x]["t"][1:] >= columns[x]["t"][:-1]).all()] or orders
+    orders = [x for x in orders if wrong[x] == min(wrong[other] for other in orders)]
     if len(orders) != 1:
         known = "; ".join(", ".join(order) for order in orders or ORDERS)
         raise ValueError(
@@ -85,9 +88,31 @@ def meaning(name: str) -> tuple[str | None, str | None]:
     return next((field for field, known in NAMES.items() if re.fullmatch(known, name)), None), None
 
 
-def _can_be(fields: dict[str, Column]) -> bool:
-    limits = {"x": (0, LARGEST_SENSOR[0] - 1), "y": (0, LARGEST_SENSOR[1] - 1), "p": (-1, 1)}
-    return all(
-        np.array_equal(fields[name], fields[name].astype(np.float64).clip(*limit).round())
-        for name, limit in limits.items()
+def misfits(fields: dict[str, Column]) -> Column:
+    """For each event, whether one of the given x, y and p is no whole number in its limits."""
+    return np.logical_or.reduce(
+        [
+            fields[name] != fields[name].astype(np.float64).clip(*limits).round()
+            for name, limits in LIMITS.items()
+            if name in fields
+        ]
     )
+
+
+def chosen_camera(streams: Sequence[str], camera: str | None) -> str:
+    """The stream whose name is ``camera``, or holds it.
+
+    >>> chosen_camera(["/davis/left/events", "/davis/right/events"], "left")
+    '/davis/left/events'
+    """
+    if camera is None or (len(streams) == 1 and not re.search("left|right", streams[0].lower())):
+        found = list(streams)
+    else:
+        found = [x for x in streams if x.strip("/") == camera.strip("/")]
+        found = found or [x for x in streams if camera.lower() in x.lower()]
+    if len(found) != 1:
+        raise ValueError(
+            f"it holds the event streams {', '.join(streams)}; give camera (--camera) as a part "
+            "of the name of just one" + f", which {camera!r} is not" * (camera is not None)
+        )
+    return found[0]

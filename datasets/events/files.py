@@ -13,28 +13,27 @@ from lapis_snn.datasets.events.prophesee_files import read_dat, read_raw
 from lapis_snn.datasets.events.text_files import read_text
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
-# These formats count in microseconds.
+# Formats that may hold several cameras.
+AEDAT_SUFFIXES, HDF5_SUFFIXES = (".aedat", ".aedat2", ".aedat4"), (".h5", ".hdf5")
+# These formats count in microseconds, as AEDAT does.
 CAMERA_READERS: dict[str, Callable[[Path], Events]] = {
-    ".aedat": read_aedat,
-    ".aedat2": read_aedat,
-    ".aedat4": read_aedat,
     ".dat": read_dat,
     ".raw": read_raw,
     ".bin": read_bin,
     ".bs2": read_bs2,
 }
-# These hold any numbers, and so take a time unit.
+# These hold any numbers, as HDF5 does, and so take a time unit.
 TABLE_READERS: dict[str, Callable[[Path, str | None], Events]] = {
     ".npz": read_npz,
     ".npy": read_npy,
-    ".h5": read_hdf5,
-    ".hdf5": read_hdf5,
     **dict.fromkeys(TEXT_SUFFIXES, read_text),
 }
-SUFFIXES = (*CAMERA_READERS, *TABLE_READERS)
+SUFFIXES = (*AEDAT_SUFFIXES, *CAMERA_READERS, *HDF5_SUFFIXES, *TABLE_READERS)
 
 
-def read_events(path: PathLike, time_unit: str | None = None) -> Events:
+def read_events(
+    path: PathLike, time_unit: str | None = None, *, camera: str | None = None
+) -> Events:
     """Read every polarity event of a file, with the coordinates and times that it stores.
 
     Args:
@@ -42,6 +41,7 @@ def read_events(path: PathLike, time_unit: str | None = None) -> Events:
             N-MNIST's ``.bin``, SLAYER's ``.bs2``, ``.npz``, ``.npy``, HDF5, text or CSV.
         time_unit: ``"s"``, ``"ms"``, ``"us"`` or ``"ns"``, where the file does not say. Without
             it, whole numbers are microseconds and fractions are refused.
+        camera: In an HDF5 or AEDAT 4 file of several: a part of one's name, such as ``"left"``.
 
     Returns:
         tonic's structured array: ``x`` and ``y`` in int16, ``t`` in microseconds in int64, and
@@ -53,6 +53,10 @@ def read_events(path: PathLike, time_unit: str | None = None) -> Events:
     if suffix not in SUFFIXES:
         raise ValueError(f"{file} is not a recording: its name must end in {', '.join(SUFFIXES)}")
     with naming(file):
+        if suffix in AEDAT_SUFFIXES:
+            return read_aedat(file, camera)
+        if suffix in HDF5_SUFFIXES:
+            return read_hdf5(file, time_unit, camera)
         if suffix in CAMERA_READERS:
             return CAMERA_READERS[suffix](file)
         return TABLE_READERS[suffix](file, time_unit)

@@ -35,6 +35,7 @@ class Request:
     size: tuple[int, int] | None
     sensor_size: SensorSize | None
     time_unit: str | None
+    camera: str | None
     kept: EventPreprocessing | None
 
     def __post_init__(self) -> None:
@@ -59,7 +60,8 @@ class Request:
             return replace(
                 self.kept,
                 sensor_size=self.sensor_size or self.kept.sensor_size,
-                time_unit=self.time_unit or self.kept.time_unit,
+                time_unit=self.time_unit,
+                camera=self.camera,
             )
         width, height, _ = event_set.sensor_size
         channels = 2 * self.frames if self.encoding == "frames" else 2
@@ -71,6 +73,7 @@ class Request:
             self.time_unit,
             split_by or "count",
             event_set.cut_out,
+            self.camera,
         )
 
 

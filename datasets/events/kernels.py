@@ -7,6 +7,11 @@ from lapis_snn.datasets.events.arrays import Column, Events
 from lapis_snn.ops.jit import kernel
 
 PACKET_HEADER_BYTES = 28
+# The types of EVT 3's words, in their top four bits.
+ROW, OTHER_ROW, COLUMN, VECTOR_BASE, VECTOR_12, VECTOR_8, TIME_LOW = range(7)
+TIME_HIGH = 8
+# The clock wraps every 16.8 s. Only a step back of at most a second is taken for a glitch.
+LONGEST_GLITCH = 256
 
 
 @kernel
@@ -78,3 +83,38 @@ def decode_packets(
                 found += 1
         at = first + capacity * size
     return found, at
+
+
+@kernel
+def decode_evt3(words: NDArray[np.uint16], events: Events) -> int:
+    """Fill ``events``, and return how many there are, whether or not it has room.
+
+    Most words only set a part of the time or address, which holds until it is set again. Events
+    that come before all their parts are left out.
+    """
+    found, wraps, high, low, y, base, polarity = 0, 0, -1, 0, -1, -1, 0
+    for word in words:
+        kind, value = np.int64(word) >> 12, np.int64(word) & 4095
+        x, p, mask = base, polarity, 0
+        if kind == TIME_HIGH and value != high:
+            wraps += high - value > LONGEST_GLITCH
+            high, low = value, 0
+        elif kind == TIME_LOW:
+            low = value
+        elif kind in (ROW, OTHER_ROW):
+            y = value & 2047 if kind == ROW else -1
+        elif kind == COLUMN:
+            x, p, mask = value & 2047, value >> 11, 1
+        elif kind == VECTOR_BASE:
+            base, polarity = value & 2047, value >> 11
+        elif kind in (VECTOR_12, VECTOR_8) and base >= 0:
+            bits = 12 if kind == VECTOR_12 else 8
+            # Damage must not carry x past what an event can hold.
+            mask, base = value & (1 << bits) - 1, min(base + bits, 2**14)
+        while mask and high >= 0 and y >= 0:
+            if mask & 1 and found < len(events):
+                event = events[found]
+                event["x"], event["y"], event["p"] = x, y, p != 0
+                event["t"] = wraps << 24 | high << 12 | low
+            found, x, mask = found + (mask & 1), x + 1, mask >> 1
+    return found

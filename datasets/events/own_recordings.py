@@ -26,9 +26,8 @@ def load_recordings(root: Path, train: bool | None, layout: str, request: Reques
     # Beside a camera's own files, text is notes and labels.
     parts = find_parts(folder, layout, BINARY if BINARY.count(folder) else ANY)
     classes, paths, labels = labelled_files(parts, train, folder)
-    time_unit = request.time_unit or (request.kept.time_unit if request.kept else None)
     known = request.sensor_size or (request.kept and request.kept.sensor_size)
-    sensor_size = known or _smallest_sensor(parts, request.size, time_unit)
+    sensor_size = known or _smallest_sensor(parts, request)
     own_set = EventSet(
         name=str(folder),
         classes=tuple(classes),
@@ -36,7 +35,7 @@ def load_recordings(root: Path, train: bool | None, layout: str, request: Reques
         usual_size=usual_size(sensor_size),
     )
     recordings = [
-        Recording(path, label, time_unit=time_unit)
+        Recording(path, label, time_unit=request.time_unit, camera=request.camera)
         for path, label in zip(paths, labels, strict=True)
     ]
     split = EventFrames(own_set, recordings, request)
@@ -51,22 +50,23 @@ def usual_size(sensor_size: SensorSize) -> tuple[int, int]:
     return max(1, round(height / shrink)), max(1, round(width / shrink))
 
 
-def _smallest_sensor(
-    parts: Parts, size: tuple[int, int] | None, time_unit: str | None
-) -> SensorSize:
-    """The one that holds ``size``, and every event of both parts."""
+def _smallest_sensor(parts: Parts, request: Request) -> SensorSize:
+    """The one that holds the model's input, and every event of both parts."""
     paths = [path for path, _ in parts.training + parts.test]
-    extents = read_each(paths, lambda x: _extent(x, x.stat().st_mtime_ns, time_unit), "Recordings")
-    height, width = map(max, zip(size or (1, 1), *extents, strict=True))
+    reading = request.time_unit, request.camera
+    extents = read_each(paths, lambda x: _extent(x, x.stat().st_mtime_ns, *reading), "Recordings")
+    height, width = map(max, zip(request.size or (1, 1), *extents, strict=True))
     return width, height, 2
 
 
 # A program opens the folder once for each part.
 @lru_cache(2**16)
-def _extent(path: Path, modified: int, time_unit: str | None) -> tuple[int, int]:
+def _extent(
+    path: Path, modified: int, time_unit: str | None, camera: str | None
+) -> tuple[int, int]:
     """The rows and columns that a file uses."""
     if holds_frames(path):
         _, _, height, width = read_frames(path).shape
         return height, width
-    events = read_events(path, time_unit)
+    events = read_events(path, time_unit, camera=camera)
     return int(events["y"].max(initial=0)) + 1, int(events["x"].max(initial=0)) + 1

@@ -1,17 +1,18 @@
 """Prophesee's DAT, EVT 2 and EVT 3. Each reader raises ValueError with the cause alone."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from lapis_snn.common.extras import require
 from lapis_snn.datasets.events.arrays import (
+    EVENT,
+    LARGEST_SENSOR,
+    MOST_STRAYS,
     Column,
     Events,
+    SensorSize,
     check_on_sensor,
-    joined,
     make_events,
     records,
     unwrapped,
@@ -22,7 +23,6 @@ HEADER_LINE = re.compile(rb"%[ \t][^\x00-\x08\x0e-\x1f]*\n")
 LONGEST_LINE = 2**16
 DAT_POLARITY_EVENTS = (0, 12)
 EVT2_ON, EVT_TIME_HIGH = 1, 8
-BLOCK_WORDS = 2**22
 
 
 def read_dat(path: Path) -> Events:
@@ -49,7 +49,7 @@ def read_raw(path: Path) -> Events:
     if version in ("2", "2.0"):
         return _on_sensor(_decode_evt2(records(content, "<u4")), header)
     if version in ("3", "3.0"):
-        return _on_sensor(joined(_decode_evt3(records(content, "<u2"))), header)
+        return _on_sensor(_decode_evt3(records(content, "<u2"), header), header)
     found = f"it is EVT {version}" if version else "its header names no encoding"
     raise ValueError(
         f"{found}, and only EVT 2.0 and 3.0 are read; convert it with metavision_file_to_dat"
@@ -67,11 +67,15 @@ def _decode_evt2(words: Column) -> Events:
     return make_events({"x": words >> 11 & 2047, "y": words & 2047, "t": t, "p": words >> 28})
 
 
-def _decode_evt3(words: Column) -> Iterator[Events]:
-    decoder = require("evt3", "events").Decoder()
-    for start in range(0, len(words), BLOCK_WORDS):
-        block = decoder.feed(words[start : start + BLOCK_WORDS].tobytes())
-        yield make_events({"x": block.x, "y": block.y, "t": block.t, "p": block.p})
+def _decode_evt3(words: Column, header: str) -> Events:
+    from lapis_snn.datasets.events.kernels import decode_evt3
+
+    # Counting first takes no more memory than the events need.
+    events = np.empty(decode_evt3(words, np.empty(0, EVENT)), EVENT)
+    decode_evt3(words, events)
+    # A sound camera sends a row outside its sensor now and then, which Prophesee's decoder drops.
+    outside = events["y"] >= (_sensor_size(header) or LARGEST_SENSOR)[1]
+    return events[~outside] if 0 < outside.sum() <= MOST_STRAYS * len(events) else events
 
 
 def _header_and_content(path: Path) -> tuple[str, Column]:
@@ -96,8 +100,12 @@ def _setting(header: str, pattern: str) -> str | None:
 
 def _on_sensor(events: Events, header: str) -> Events:
     """Damage shows as events outside the sensor, where the header states its size."""
+    if sensor_size := _sensor_size(header):
+        check_on_sensor(events["x"], events["y"], events["p"], sensor_size)
+    return events
+
+
+def _sensor_size(header: str) -> SensorSize | None:
     width = _setting(header, r"(?:geometry |width |format .*width=)(\d+)")
     height = _setting(header, r"(?:geometry \d+x|height |format .*height=)(\d+)")
-    if width and height:
-        check_on_sensor(events["x"], events["y"], events["p"], (int(width), int(height), 2))
-    return events
+    return (int(width), int(height), 2) if width and height else None

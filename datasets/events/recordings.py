@@ -25,9 +25,10 @@ class Recording:
     path: Path
     label: int
     time_unit: str | None = field(default=None, kw_only=True)
+    camera: str | None = field(default=None, kw_only=True)
 
     def read(self) -> Events:
-        return read_events(self.path, self.time_unit)
+        return read_events(self.path, self.time_unit, camera=self.camera)
 
     def events(self, sensor_size: SensorSize) -> Events:
         """The checked events, with time counted from the first: layouts differ in their origin."""

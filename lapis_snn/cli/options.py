@@ -57,6 +57,7 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         help="a folder's subfolders are its classes: test on a fifth (classes) or on all (test)",
     )
     parser.add_argument("--time-unit", choices=NANOSECONDS, help="of recordings that name none")
+    parser.add_argument("--camera", metavar="NAME", help="in recordings of several, such as left")
     parser.add_argument(
         "--sensor",
         type=_sensor,
@@ -67,6 +68,16 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
     parser.add_argument(
         "--workers", type=whole, default=0, metavar="N", help="processes that load samples"
     )
+
+
+def folder_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load_split` that say how to read a user's own folder."""
+    return {
+        "layout": args.layout,
+        "time_unit": args.time_unit,
+        "camera": args.camera,
+        "sensor_size": args.sensor,
+    }
 
 
 def whole(text: str) -> int:
@@ -158,12 +169,7 @@ def split_for(
 def _loaded(
     model: nn.Module, args: argparse.Namespace, train: bool | None, layout: str | None
 ) -> Split:
-    options: Any = {
-        "train": train,
-        "layout": layout or args.layout,
-        "time_unit": args.time_unit,
-        "sensor_size": args.sensor,
-    }
+    options = folder_options(args) | {"train": train, "layout": layout or args.layout}
     if preprocessing := model.preprocessing:
         # Training adapts a model to a published set's camera, which needs no measuring.
         if train and args.data in EVENT_SETS and isinstance(preprocessing, EventPreprocessing):

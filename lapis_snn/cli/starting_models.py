@@ -8,7 +8,7 @@ from torch import nn
 
 from lapis_snn import load
 from lapis_snn.cli.input_range import check_split, input_layer
-from lapis_snn.cli.options import split_for
+from lapis_snn.cli.options import folder_options, split_for
 from lapis_snn.converters import load_pretrained
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.datasets import Split, load_split
@@ -49,8 +49,7 @@ def start_of(args: argparse.Namespace) -> Start:
             "--from hf:facebook/dinov2-small"
         )
     recipe = _recipe(args, RECIPES[args.data])
-    options = {"layout": args.layout, "time_unit": args.time_unit, "sensor_size": args.sensor}
-    return Start(*new_model(args.data, args.root, recipe, **options), recipe, None)
+    return Start(*new_model(args.data, args.root, recipe, **folder_options(args)), recipe, None)
 
 
 def new_model(

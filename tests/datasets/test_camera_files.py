@@ -54,9 +54,10 @@ def test_real_evt2_reads_as_in_expelliarmus(data_root):
 
 
 def evt3_word_by_word(content):
+    high = None
     for (word,) in struct.iter_unpack("<H", content):
         kind, value = divmod(word, 4096)
-        if kind == 8:
+        if kind == 8 and value * 4096 != high:
             t = high = value * 4096
         elif kind == 6:
             t = high + value
@@ -73,7 +74,6 @@ def evt3_word_by_word(content):
 
 
 def test_real_evt3_reads_as_its_specification_says(data_root):
-    need("evt3")
     path = data_root / "cameras/evt3.raw"
     ours, words = read_events(path), path.read_bytes().partition(b"% system_ID 48\n")[2]
     assert_same_events(ours, np.array(list(evt3_word_by_word(words)), FIELDS))
@@ -86,15 +86,53 @@ def test_real_evt3_reads_as_its_specification_says(data_root):
     ("name", "write", "bits"), [("a.dat", dat, 32), ("a.raw", evt2, 34), ("a.raw", evt3, 24)]
 )
 def test_a_prophesee_clock_is_unwrapped(tmp_path, name, write, bits):
-    need("evt3")
     events = random_events(250, start=2**bits - 5000, span=10_000, size=(1280, 720))
     assert_same_events(read_back(tmp_path / name, write(events)), events)
+
+
+@pytest.mark.parametrize("gap", [46_000, 3_000_000, 12_000_000])
+def test_evt3_bears_a_long_gap_across_its_clocks_wrap(tmp_path, gap):
+    events = EVENTS[:4].copy()
+    events["t"] = np.array([-gap // 2, gap // 2, 2**24 - gap // 2, 2**24 + gap // 2]) + 2**24
+    assert_same_events(read_back(tmp_path / "a.raw", evt3(events)), events)
+
+
+def test_evt3_keeps_its_time_when_the_high_bits_repeat(tmp_path):
+    words = np.array(
+        [0x2001, 0x8005, 0x6F00, 0x0007, 0x2001, 0x8005, 0x2802, 0x8006, 0x2003], "<u2"
+    )
+    events = read_back(tmp_path / "a.raw", b"% evt 3.0\n" + words.tobytes())
+    assert events.tolist() == [(1, 7, 0x5F00, False), (2, 7, 0x5F00, True), (3, 7, 0x6000, False)]
+
+
+def test_evt3_drops_a_stray_row_but_refuses_another_sensor(tmp_path):
+    events, header = EVENTS.copy(), b"% evt 3.0\n% geometry 346x260\n"
+    events["y"][9] = 2000
+    assert_same_events(read_back(tmp_path / "a.raw", evt3(events, header)), np.delete(events, 9))
+    with pytest.raises(ValueError, match="outside the sensor of 346 x 100"):
+        read_back(tmp_path / "a.raw", evt3(EVENTS, header.replace(b"260", b"100")))
+
+
+@pytest.mark.parametrize(
+    ("header", "left", "rows"),
+    [
+        (b"", 0, 480),
+        (b"", 512, 480),
+        (b"# AEChip: ch.unizh.ini.jaer.chip.retina.DVS640\r\n", 0, 20),
+        (b"# This is a raw AE data file created by AEDat2Output in v2e\r\n", 0, 20),
+    ],
+)
+def test_a_dvs640_is_known_by_its_header_or_its_addresses(tmp_path, header, left, rows):
+    events = random_events(250, size=(640 - left, rows))
+    events["x"] += left
+    pairs = np.stack([events["y"] << 11 | events["x"] << 1 | events["p"], events["t"]], 1)
+    content = b"#!AER-DAT2.0\r\n" + header + pairs.astype(">u4").tobytes()
+    assert_same_events(read_back(tmp_path / "a.aedat", content), events)
 
 
 @pytest.mark.parametrize("end", [b"", b"% end\n"])
 @pytest.mark.parametrize(("write", "shift"), [(evt2, 6), (evt3, 12)])
 def test_a_newer_header_is_read_and_data_may_begin_with_a_percent_sign(tmp_path, write, shift, end):
-    need("evt3")
     events = random_events(250, start=ord("%") << shift, span=50)
     header = f"% format {write.__name__.upper()};height=720;width=1280\n".encode() + end
     assert_same_events(read_back(tmp_path / "a.raw", write(events, header)), events)
@@ -102,7 +140,6 @@ def test_a_newer_header_is_read_and_data_may_begin_with_a_percent_sign(tmp_path,
 
 @pytest.mark.parametrize(("name", "write"), [("a.dat", dat), ("a.raw", evt2), ("a.raw", evt3)])
 def test_a_recording_with_no_events_is_empty(tmp_path, name, write):
-    need("evt3")
     assert len(read_back(tmp_path / name, write(EVENTS[:0]))) == 0
 
 

@@ -84,7 +84,7 @@ def test_only_the_part_that_is_asked_for_and_missing_is_downloaded(server, tmp_p
     [
         (lambda body: (202, b"", 0), r"empty answer \(HTTP 202\)"),
         (lambda body: (404, b"", 0), "404"),
-        (lambda body: (200, body[:100], len(body)), "closed after 100 of"),
+        (lambda body: (200, body[:100], len(body)), "100 bytes read"),
         (lambda body: honest(body[::-1]), "checksum"),
     ],
 )

@@ -92,7 +92,10 @@ def test_a_sixteen_bit_frame_in_aedat4_is_passed_over(tmp_path):
 
 def test_milliseconds_come_back_as_the_exact_microseconds(tmp_path):
     np.save(tmp_path / "a.npy", [[1, 2, 1, 1.001], [3, 4, 0, 4.35]])
-    assert read_events(tmp_path / "a.npy").tolist() == [(1, 2, 1001, True), (3, 4, 4350, False)]
+    assert read_events(tmp_path / "a.npy", "ms").tolist() == [
+        (1, 2, 1001, True),
+        (3, 4, 4350, False),
+    ]
 
 
 def header_claiming(capacity, size=8):

@@ -3,9 +3,9 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from lapis_snn.datasets import ToFrames, read_events
-from lapis_snn.datasets.events import text_files
-from tests.datasets.writers import assert_same_events, random_events, read_back
+from lapis_snn.datasets import ToFrames, load_split, read_events
+from lapis_snn.datasets.events import tables
+from tests.datasets.writers import assert_same_events, created, random_events, read_back
 from tests.support import need
 
 EVENTS = random_events(50, start=1_500_000, size=(1280, 720))
@@ -46,6 +46,16 @@ SAVED = {
     "unit in the header": lines("{s:.6f} {x} {y} {p}", "time [s] x y p\n"),
     "unit below the header": lines("{ms:.3f},{x},{y},{p}", "t,x,y,p\nms,px,px,\n"),
     "decimal commas": lines("{ms:.3f};{x};{y};{p}", "sep=;\nt_ms;x;y;p\n").replace(".", ","),
+    "a format note": lines("{t} {y} {x} {p}", "# Format: t y x p\n# 50 events\n"),
+    "a format in brackets": lines("{y},{x},{p},{t}", "% columns = [y, x, polarity, time]\n"),
+    "a format as a title": lines("{t} {y} {x} {p}", "Format: <t> <y> <x> <p>\n"),
+    "v2e": lines(
+        "{s:.6f} {x} {y} {p}", "# Format is time (float s), x, y, polarity (0=off, 1=on)\n"
+    ),
+    "a note that is no order": lines("{t} {x} {y} {p}", "# the fields x, y, t, p of a camera\n"),
+    "unit in a note": lines("{ms:.3f} {x} {y} {p}", "# Timestamps are in milliseconds.\n"),
+    "header sorted to the end": lines("{t},{y},{x},{p}", end="t,y,x,p\n"),
+    "quoted decimal commas": lines('"{s:.6f}",{x},{y},{p}', "t_s,x,y,p\n").replace(".", ","),
     "thousands": lines('"{t:,}","{x:,}",{y},{p}'),
     "thousands with points": lines("{t:,};{x:,};{y};{p}").replace(",", "."),
 }
@@ -54,7 +64,7 @@ SAVED = {
 @pytest.mark.parametrize("block", [7, 1000])
 @pytest.mark.parametrize("way", SAVED)
 def test_text_reads_alike_however_it_was_saved(tmp_path, monkeypatch, way, block):
-    monkeypatch.setattr(text_files, "BLOCK_LINES", block)
+    monkeypatch.setattr(tables, "BLOCK_LINES", block)
     assert_same_events(read_back(tmp_path / "a.csv", SAVED[way]), EVENTS)
 
 
@@ -86,11 +96,16 @@ def test_unix_times_keep_every_microsecond(tmp_path):
         (PLAIN + "nan,1,2,1\n", "line 52"),
         ("t,x,y,p\n1,2\n3,4,5,1\n", "line 2"),
         (lines("{i},{t},{x},{y},{p}"), "line 1.*header"),
+        ("51,51.1,1,5\n" + lines("{x},{y},{p},{t}"), "line 1 has y = 51.1"),
+        ("0 51 51.1 1\n" + lines("{i} {x} {y} {p}"), "line 1 has y = 51.1"),
+        (PLAIN + "\n9,-3,2,1\n", "line 53 has x = -3"),
+        (PLAIN + "9,3,2,255\n", "line 52 has p = 255"),
+        (lines("{t} {y} {x} {p}", "# time, then y, then x, then p\n"), "line 1 names y before x"),
         ("1 2 3 1\n", "fit each of the orders"),
         ("1 2 3 4\n", "fit none of the orders"),
-        ("row,col,time,p\n1,2,3,1\n", "name each of t, x, y and p"),
+        ("row,col,time,p\n1,2,3,1\n", "name each of t, x, y, p"),
         ("t,x,y,x,p\n1,2,3,4,1\n", "once"),
-        ("Dear reader,\n", "no lines of four numbers"),
+        ("Dear reader,\n", "no lines of numbers"),
         (lines("{t:.2E},{x},{y},{p}"), "lost digits"),
         ("t_us;x;y;p\n1.234;2;3;1\n", "thousands separators"),
         (PLAIN.encode("utf-16"), "UTF-8"),
@@ -124,6 +139,36 @@ def test_a_narrow_time_does_not_overflow_in_its_unit(tmp_path):
 def test_rows_in_an_npy_file_may_have_another_order_and_unit_than_tonics(tmp_path):
     np.save(tmp_path / "a.npy", np.stack([EVENTS[name] for name in "xytp"], 1) / [1, 1, 1e6, 1])
     assert_same_events(read_events(tmp_path / "a.npy", "s"), EVENTS)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f8"])
+def test_only_tonics_own_folders_hold_rows_in_milliseconds(tmp_path, dtype):
+    rows = np.stack([EVENTS[name] for name in "xypt"], 1).astype(dtype)
+    np.save(tmp_path / "a.npy", rows)
+    assert_same_events(read_events(tmp_path / "a.npy"), EVENTS)
+    np.save(path := created(tmp_path / "ibmGestureTest/user24_led/0.npy"), rows / [1, 1, 1, 1000])
+    assert_same_events(read_events(path), EVENTS)
+    with pytest.raises(ValueError, match="give time_unit"):
+        read_events(path.rename(tmp_path / "b.npy"))
+
+
+def test_one_camera_of_two_is_chosen_by_name_and_the_model_keeps_it(tmp_path):
+    sides = {"left": random_events(90, size=(6, 6)), "right": random_events(50, 1, size=(9, 9))}
+    for name in ("train/a/0.hdf5", "train/b/0.hdf5", "test/a/0.hdf5"):
+        with need("h5py").File(path := created(tmp_path / name), "w") as file:
+            for side, events in sides.items():
+                rows = [events["x"], events["y"], events["t"] / 1e6, 2 * events["p"] - 1]
+                file[f"davis/{side}/events"] = np.stack(rows, 1)
+            file["name"] = name
+    assert_same_events(read_events(path, "s", camera="right"), sides["right"])
+    for camera in (None, "davis", "middle"):
+        with pytest.raises(ValueError, match=r"/davis/left/events, /davis/right/events.*--camera"):
+            read_events(path, "s", camera=camera)
+    kept = load_split(
+        "recordings", tmp_path, train=True, time_unit="s", camera="right"
+    ).preprocessing
+    assert (kept.sensor_size, kept(path).sum()) == ((9, 9, 2), 50)
+    assert load_split("recordings", tmp_path, train=False, preprocessing=kept)[0][0].sum() == 50
 
 
 def group(file, events, prefix="events/", **options):
