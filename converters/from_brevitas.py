@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -71,16 +72,30 @@ def from_brevitas(model: nn.Module, example: Inputs) -> IntegerNetwork:
             network = _coding_its_input(network, keyword, three[keyword] if keyword else three)
         integer_net = lower(network, Builder(exact=True))
         found = _values(integer_net(example))
+    ties = stand_ins.ties and _explain_ties(stand_ins.ties)
     if (
         found.shape != expected.shape
         or not (found - expected).norm() <= _LARGEST_ERROR * expected.norm()
     ):
         raise ValueError(
-            f"{type(model).__name__} does not compute what its trace does; look for randomness, "
-            "state kept between calls, or code that reads a QuantTensor's scale"
+            f"{title} {ties}"
+            if ties
+            else f"{type(model).__name__} does not compute what its trace does; look for "
+            "randomness, state kept between calls, or code that reads a QuantTensor's scale"
         )
+    if ties:
+        warnings.warn(f"{title} {ties}", stacklevel=3)
     carry_over(model, integer_net)
     return integer_net
+
+
+def _explain_ties(shares: dict[str, float]) -> str:
+    listed = ", ".join(f"{share:.1%} in {path}" for path, share in shares.items())
+    return (
+        f"some of its sums are ties, which lie right on a threshold ({listed}). The rounding of "
+        "Brevitas's floats decides those, while integers follow the quantiser's rule, so some "
+        "samples get another result. Scales that are powers of two, or a batch norm, end this"
+    )
 
 
 def _values(result: Any) -> Tensor:

@@ -4,7 +4,6 @@ Each quantiser is read by asking it: its thresholds are found by bisection, so t
 mode, range and zero point is kept, down to the rounding of its own floats.
 """
 
-import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +24,10 @@ SYNAPSES = "synapses"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _RISING = ("Identity", "ReLU", "ReLU6", "Hardtanh", "Sigmoid", "Tanh")
 _BISECTIONS = 64
+# The share of a layer's largest sum by which float32 may miss it, and twice what chance puts
+# that near to a threshold at 8 bits.
+_NOISE, _MANY_TIES = 1e-6, 1e-3
+_SHUFFLED_SAMPLES = 16
 
 
 class StandIns:
@@ -33,20 +36,23 @@ class StandIns:
     Attributes:
         bits: Of the weights, by the path of their layer.
         faults: The layers that cannot be kept exactly, and why.
+        ties: For each quantiser that has many, the share of its codes that floats' noise decides.
     """
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         self.qnn = require("brevitas.nn", "brevitas")
         self.bits: dict[str, int] = {}
         self.faults: list[tuple[Place, str]] = []
+        self.ties: dict[str, float] = {}
+        self.paths = {module: path for path, module in model.named_modules()}
         self.calls: dict[nn.Module, list[tuple[Any, Any]]] = defaultdict(list)
         proxy = require("brevitas.proxy.quant_proxy", "brevitas").QuantProxyFromInjector
         hooks = [
             x.register_forward_hook(self._note) for x in model.modules() if isinstance(x, proxy)
         ]
-        # A scale that follows the data shows in the second run.
-        for factor in (1, 0.3):
-            call_with(model, map_tensors(functools.partial(torch.mul, other=factor), example))
+        # A scale that follows the data shows in the second run, and ties in the third.
+        for change in (torch.clone, lambda x: 0.3 * x, _shuffled):
+            call_with(model, map_tensors(change, example))
         for hook in hooks:
             hook.remove()
 
@@ -152,6 +158,9 @@ class StandIns:
         if not proxy.is_quant_enabled:
             return fused.activation_impl
         given = self._given_by(proxy)
+        read = self.calls[proxy][-1][0]
+        if (share := _ties(lambda x: fused(x)[0], getattr(read, "value", read))) > _MANY_TIES:
+            self.ties[self.paths[proxy].rpartition(".")[0]] = share
         if type(fused.activation_impl).__name__ in _RISING:
             return _bisected(lambda x: fused(x)[0], given)
         rounding = _bisected(lambda x: fused.tensor_quant(x)[0], given)
@@ -169,13 +178,31 @@ class _NeverCalled(Exception):
     """The layer does not run, as a head for training does not."""
 
 
+def _shuffled(x: Tensor) -> Tensor:
+    """More samples like ``x``, of its own values."""
+    shape, random = (_SHUFFLED_SAMPLES, *x.shape[1:]), torch.Generator().manual_seed(0)
+    return x.take(torch.randint(x.numel(), shape, generator=random))
+
+
+def _ties(quantize: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    """The share of ``x`` that misses a threshold by noise alone. An exact hit has a rule."""
+
+    def tips(nudge: Tensor) -> Tensor:
+        return quantize(x - nudge) != quantize(x + nudge)
+
+    noise = _NOISE * x.abs().max()
+    count = int((tips(noise) & ~tips(x.abs() * 2**-23 + noise * 2**-20)).sum())
+    return count / x.numel() if count > 2 else 0.0
+
+
 def _bisected(quantize: Callable[[Tensor], Tensor], given: Any) -> Rounding:
     """The `Rounding` that does what the rising function ``quantize`` does."""
     expect(
         2 ** int(given.bit_width) - 1 <= MAX_WINDOW,
         f"it has {int(given.bit_width)} bits, and a window holds 8",
     )
-    scale, _ = torch.broadcast_tensors(given.scale.detach(), given.zero_point)
+    # A learned scale may end up negative, which mirrors the codes and leaves their values.
+    scale, _ = torch.broadcast_tensors(given.scale.detach().abs(), given.zero_point)
     if scale.dim() == given.value.dim():
         expect(len(scale) == 1, "its scale differs from sample to sample")
         scale = scale[0]

@@ -183,3 +183,41 @@ def test_floating_point_is_refused(layers, reason):
 def test_quantize_points_to_from_brevitas():
     with pytest.raises(ValueError, match=r"from_brevitas\(model, example\)"):
         quantize(binary(), [IMAGES[:4]])
+
+
+def signs(scale):
+    sign, weight = quant.SignedBinaryActPerTensorConst, quant.SignedBinaryWeightPerTensorConst
+    weights = {"bias": False, "weight_quant": weight, "weight_scaling_const": scale}
+    return nn.Sequential(
+        qnn.QuantIdentity(sign),
+        qnn.QuantLinear(784, 64, **weights),
+        qnn.QuantIdentity(sign),
+        qnn.QuantLinear(64, 10, **weights),
+    ).eval()
+
+
+@pytest.mark.filterwarnings("error:cannot keep")
+@pytest.mark.parametrize("samples", [1, 64])
+def test_ties_that_floats_decide_are_named_and_exact_ones_are_kept(samples):
+    x = torch.randn(samples, 784)
+    # Of 784 random signs, 2.8% sum to 0.
+    with pytest.raises((ValueError, UserWarning), match=r"ties.*\([123]\.\d% in 2\)"):
+        from_brevitas(signs(0.1), x)
+    model = signs(0.125)
+    assert torch.equal(from_brevitas(model, x)(x), model(x))
+
+
+@pytest.mark.parametrize("at", [0, 1, 2])
+def test_a_scale_that_training_made_negative_is_kept(at):
+    learned = {"scaling_impl_type": "parameter", "scaling_init": 2.0, "scaling_min_val": None}
+    learned |= {"restrict_scaling_type": "signed_fp"}
+    model = nn.Sequential(
+        qnn.QuantIdentity(bit_width=4, **learned),
+        qnn.QuantLinear(8, 8, **{f"weight_{key}": x for key, x in learned.items()}),
+        qnn.QuantIdentity(bit_width=4, **learned),
+    ).eval()
+    (scale,) = (x for name, x in model[at].named_parameters() if "scaling" in name)
+    scale.data.neg_()
+    assert (model[at].weight_quant if at == 1 else model[at].act_quant).scale() < 0
+    x = torch.randn(64, 8)
+    torch.testing.assert_close(from_brevitas(model, x)(x), model(x))
