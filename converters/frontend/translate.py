@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MIXES_SAMPLES = "it mixes the samples of a batch"
 BATCH_FIRST = "the batch must stay the first axis"
+LEARNED = "is learned or constant, as DETR's queries are, but must follow from the model's input"
 
 # torch's own keyword for each of numpy's, which it accepts as well.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
@@ -70,6 +71,12 @@ def translate(node: Node) -> Traced:
             call = inspect.signature(translation).bind(node, *node.args, **keywords_of(node))
         except TypeError as error:
             raise Unconvertible(f"this form of {name} is not supported ({error})") from error
+        for keyword, value in call.arguments.items():
+            expect(
+                not isinstance(value, Tensor)
+                or call.signature.parameters[keyword].annotation is not Node,
+                f"its {keyword} {LEARNED}",
+            )
         if (found := translation(*call.args, **call.kwargs)) is not None:
             return found
     raise Unconvertible(f"this use of {name} has no spiking form")

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from lapis_snn.converters.frontend.probe import evaluate
 from lapis_snn.converters.frontend.translate import (
+    LEARNED,
     MIXES_SAMPLES,
     Call,
     Traced,
@@ -102,6 +103,8 @@ def _written_out(node: Node, *_: Any, **__: Any) -> Traced | None:
     """``softmax(scale * q @ k.T) @ v``."""
     mixing = _product(node)
     if mixing is None:
+        is_constant = len(node.all_input_nodes) == 1 and _feeds_softmax(node)
+        expect(not is_constant, f"a factor of its attention's scores {LEARNED}")
         return None
     weights, v = _behind_harmless(mixing[0]), mixing[1]
     is_softmax = operation_name(weights) == "softmax"
@@ -178,9 +181,7 @@ def _torch_module(
 
 @translates("softmax log_softmax")
 def _alone(node: Node, *_: Any, **__: Any) -> Node:
-    raise Unconvertible(
-        "softmax converts only as part of attention; if it comes last, return the logits before it"
-    )
+    raise Unconvertible("softmax converts only as part of attention, or as a model's last step")
 
 
 def _attention(
@@ -244,6 +245,14 @@ def _product(node: Any) -> tuple[Node, _Operand] | None:
     if not all(isinstance(x, Node) for x in operands):
         return None
     return operands[0], _Operand(operands[1], transposed)
+
+
+def _feeds_softmax(node: Node) -> bool:
+    return any(
+        (operation_name(x) == "softmax" and any(map(_product, x.users)))
+        or (operation_name(x) in _ON_SCORES and _feeds_softmax(x))
+        for x in node.users
+    )
 
 
 def _behind_logits(logits: Node) -> tuple[Node, list[Node]]:

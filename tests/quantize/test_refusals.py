@@ -72,7 +72,7 @@ def overwritten(x):
         (lambda x: x.half().float(), "half"),
         (lambda x: x.clamp(x, 2 * x), "two numbers"),
         (lambda x: F.dropout(x), "drops in evaluation"),
-        (lambda x: F.log_softmax(x, 1), "return the logits"),
+        (lambda x: 2 * F.log_softmax(x, 1), "as a model's last step"),
         (lambda x: F.linear(x, x), "weights depend on the data"),
         (lambda x: (x, torch.ones(3)), "computed from its input"),
     ],
@@ -198,3 +198,22 @@ def test_a_model_that_torch_has_quantised_is_refused():
     model = torch.ao.quantization.quantize_dynamic(mlp())
     with pytest.raises(ValueError, match="another tool has quantised"):
         quantize(model, [torch.rand(2, 4)])
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, x: nn.MultiheadAttention(4, 2, batch_first=True).eval()(q, x, x)[0],
+        lambda q, x: F.scaled_dot_product_attention(q, x, x),
+        lambda q, x: F.scaled_dot_product_attention(x, q, q),
+        lambda q, x: (q @ x.mT / 2).softmax(-1) @ x,
+    ],
+)
+def test_learned_queries_are_named(attend):
+    queries = torch.randn(1, 3, 4)
+
+    def forward(x):
+        with torch.random.fork_rng():
+            return attend(queries.expand(len(x), -1, -1), x)
+
+    assert "learned or constant, as DETR's queries" in refusal(Apply(forward), (5, 4))
