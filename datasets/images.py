@@ -29,19 +29,29 @@ class Framing(NamedTuple):
     crop: float = 1.0
     stretch: bool = False
     interpolation: str = "bilinear"
+    contain: bool = False
+    fill: tuple[int, ...] = ()
 
     def check(self) -> None:
-        if not 0 < self.crop <= 1 or self.interpolation.upper() not in Image.Resampling.__members__:
+        if not 0 < self.crop <= 4 or self.interpolation.upper() not in Image.Resampling.__members__:
             raise ValueError(
-                f"crop must lie in (0, 1], and Pillow must know the filter; got {self}"
+                f"crop must lie in (0, 4], and Pillow must know the filter; got {self}"
             )
 
     def apply(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        method, border = Image.Resampling[self.interpolation.upper()], (1 - self.crop) / 2
+        zooms = [wanted / own / self.crop for wanted, own in zip(size, image.size, strict=True)]
         if not self.stretch:
-            return ImageOps.fit(image, size, method, border)
-        left, top = border * image.width, border * image.height
-        return image.resize(size, method, (left, top, image.width - left, image.height - top))
+            zooms = [min(zooms) if self.contain else max(zooms)] * 2
+        # Along each axis, either a part of the image fills the side, or all of it a part.
+        sides, margins = [], []
+        for wanted, own, zoom in zip(size, image.size, zooms, strict=True):
+            sides.append(min(wanted, max(1, round(own * zoom))))
+            margins.append(max(0.0, own - wanted / zoom) / 2)
+        box = (margins[0], margins[1], image.width - margins[0], image.height - margins[1])
+        part = image.resize((sides[0], sides[1]), Image.Resampling[self.interpolation.upper()], box)
+        framed = Image.new(image.mode, size, self.fill or 0)
+        framed.paste(part, ((size[0] - sides[0]) // 2, (size[1] - sides[1]) // 2))
+        return framed
 
 
 COVERING = Framing()

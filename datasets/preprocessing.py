@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from lapis_snn.common.files import PathLike, as_path
@@ -18,9 +20,12 @@ class Preprocessing:
         shape: ``(channels, height, width)``.
         mean: Taken off each channel's pixels, which lie in 0..1.
         std: What each channel is then divided by.
-        crop: The share of each side that is kept, around the centre.
+        crop: The share of each side that is kept, around the centre. Above 1, it leaves a margin.
         stretch: Whether an image of other proportions is stretched, and not cut.
         interpolation: The name of one of Pillow's filters.
+        contain: Whether an image of other proportions gets a margin, and is not cut.
+        fill: The colour of a margin, as a byte for each channel. By default it is black.
+        bgr: Whether blue comes first, in the input and in ``mean`` and ``std``.
     """
 
     shape: Shape
@@ -29,21 +34,31 @@ class Preprocessing:
     crop: float = 1.0
     stretch: bool = False
     interpolation: str = "bilinear"
+    contain: bool = False
+    fill: tuple[int, ...] = ()
+    bgr: bool = False
 
     def __post_init__(self) -> None:
         channels = check_image_shape(self.shape)[0]
         if not (len(self.mean) == len(self.std) == channels and min(self.std) > 0):
             raise ValueError(f"mean and std need {channels} numbers, std positive ones; got {self}")
+        if len(self.fill) not in (0, channels):
+            raise ValueError(f"fill needs {channels} bytes, or none; got {self}")
         self.framing.check()
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.crop, self.stretch, self.interpolation)
+        return Framing(self.crop, self.stretch, self.interpolation, self.contain, self.fill)
 
     def __call__(self, path: PathLike) -> Tensor:
         path = as_path(path)
         pixels = read_pixels(path, self.shape, common_whites([path]), self.framing)
         return self.normalize(torch.from_numpy(pixels) / 255)
+
+    def of_image(self, image: Image.Image) -> Tensor:
+        """The input for an upright image of Pillow's, which is grey or RGB as the model wants."""
+        pixels = np.atleast_3d(np.array(self.framing.apply(image, self.shape[:0:-1])))
+        return self.normalize(torch.from_numpy(pixels).permute(2, 0, 1) / 255)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """The input for images ``[..., C, H, W]`` in 0..1, which are scaled to size if need be."""
@@ -54,7 +69,12 @@ class Preprocessing:
             )
             pixels = scaled.clamp_(0, 1).view(*pixels.shape[:-2], *self.shape[1:])
         mean, std = (pixels.new_tensor(x).view(-1, 1, 1) for x in (self.mean, self.std))
-        return (pixels - mean) / std
+        return ((pixels.flip(-3) if self.bgr else pixels) - mean) / std
+
+    def pixels(self, x: Tensor) -> Tensor:
+        """Undo `normalize`, but for the scaling."""
+        mean, std = (x.new_tensor(part).view(-1, 1, 1) for part in (self.mean, self.std))
+        return (x * std + mean).flip(-3) if self.bgr else x * std + mean
 
 
 class Preprocessed(Split):
