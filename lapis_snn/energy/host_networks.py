@@ -33,7 +33,7 @@ class LayerCount:
         dense_runs: How often that network runs the module: once, or once for each frame.
     """
 
-    work: Counter[tuple[str, int, Any]] = field(default_factory=Counter)
+    work: Counter[Work] = field(default_factory=Counter)
     macs: float = 0
     nonzero_macs: float = 0
     neurons: int = 0
@@ -42,13 +42,13 @@ class LayerCount:
 
     def add(self, cost: Cost, steps: int) -> None:
         """The SNN did in ``steps`` what one run of a dense network does."""
-        for kind, number, bits, circuit in cost.work:
-            self.work[kind, bits, circuit] += number  # type: ignore[assignment]
+        for work in cost.work:
+            self.work[work._replace(number=1)] += work.number  # type: ignore[assignment]
         self.macs += cost.macs / steps
         self.nonzero_macs += cost.nonzero_macs / steps
 
     def cost(self, samples: int) -> Cost:
-        work = [Work(kind, n / samples, bits, how) for (kind, bits, how), n in self.work.items()]
+        work = [one._replace(number=n / samples) for one, n in self.work.items()]
         return Cost(work, round(self.macs / samples), self.nonzero_macs / samples, BITS, BITS)
 
 
