@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,9 +44,7 @@ def read_labels(path: Path, classes: int) -> list[Gesture]:
 def read_trials(path: Path, may_be_empty: bool = False) -> set[str]:
     """The trials that a list names, in lower case and without ``.aedat``."""
     trials: set[str] = set()
-    if may_be_empty and path.stat().st_size == 0:
-        return trials
-    with naming(path), opened_lines(path) as lines:
+    with naming(path) if path.stat().st_size else nullcontext(), opened_lines(path) as lines:
         for number, line in enumerate(lines, 1):
             delimiter, cells = split_line(line, 1) if has_content(line) else (None, [])
             if not (delimiter or all(map(TRIAL.fullmatch, cells))):
@@ -54,8 +53,8 @@ def read_trials(path: Path, may_be_empty: bool = False) -> set[str]:
             if trials and cells and not named:
                 raise ValueError(f"line {number} is {cells}, not a trial such as user01_led.aedat")
             trials |= named
-        if not trials and not may_be_empty:
-            raise ValueError("it lists no trials; it needs lines such as user01_led.aedat")
+    if not trials and not may_be_empty:
+        raise ValueError(f"{path} lists no trials; it needs lines such as user01_led.aedat")
     return trials
 
 
@@ -66,7 +65,7 @@ def _gestures(table: Table, classes: int) -> Iterator[Gesture]:
             raise table.bad_line(number, line)
     rows = (row for block in table.blocks() for row in zip(*block, strict=True))
     for number, line, values in rows:
-        cells = split_line(line, len(COLUMNS))[1]
+        cells = table.cells(line)
         # A spreadsheet may add .0, but 48.000 may mean 48000.
         doubtful = any(
             DOUBTFUL_NUMBER.fullmatch(cells[place]) or shortened_numbers(cells[place])

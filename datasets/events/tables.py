@@ -18,9 +18,10 @@ DELIMITERS = ";\t|,"
 PADDING = f" \n{DELIMITERS}"
 # A spreadsheet's #N/A or #REF! is a lost value, not a comment.
 COMMENT = re.compile(r'\s*"?(?:#(?!N/A|[A-Z/0]+[!?])|%|//)')
-NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|true|false", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|true|false", re.I | re.ASCII)
 # One comma or point may be a decimal sign; two, or a space, can only part thousands.
 GROUPED_NUMBER = re.compile(r"\d{1,3}(?:([\s'])\d{3}(?:\1\d{3})*|([.,])\d{3}(?:\2\d{3})+)")
+SPACED_CELL = re.compile(r"[^,]+|[^,]*\d,\d[^,]*")
 DOUBTFUL_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 # Any letter but an exponent's, as a quick sign that a line may be a header.
 NAME = re.compile(r"[^\W\d_eE]")
@@ -43,10 +44,12 @@ def opened_lines(path: Path) -> Iterator[Iterator[str]]:
         yield chain(filter(None, [first, second]), file)
 
 
-def split_line(line: str, columns: int) -> tuple[str | None, list[str]]:
+def split_line(
+    line: str, columns: int, delimiters: str = DELIMITERS
+) -> tuple[str | None, list[str]]:
     """A line's delimiter, which is None for white space, and its cells but the last empty ones."""
     least = max(1, columns - 1)
-    delimiter = next((mark for mark in DELIMITERS if line.strip().count(mark) >= least), None)
+    delimiter = next((mark for mark in delimiters if line.strip().count(mark) >= least), None)
     if delimiter is None:
         return None, line.replace('"', "").rstrip(PADDING).split()
     text = line.rstrip(PADDING)[: csv.field_size_limit()]
@@ -87,10 +90,17 @@ class Table:
             self.preamble.append(line)
         rows = start[len(self.preamble) :]
         if len(self.preamble) == LONGEST_PREAMBLE or not (rows or self.header):
-            raise ValueError(f"it holds no lines of numbers for {', '.join(names)}")
+            raise ValueError(f"it holds no lines with a number for each of {', '.join(names)}")
         # Sorting a spreadsheet moves its header below the numbers.
-        self.header = self.header or next(filter(None, map(self._as_header, rows)), None)
-        self._delimiter, cells = split_line(rows[0] if rows else "", len(names))
+        self.header = self.header or next(
+            filter(None, map(self._as_header, filter(NAME.search, rows))), None
+        )
+        first = rows[0] if rows else ""
+        # Commas among as many words as the header has are decimal signs.
+        words = first.replace('"', "").split()
+        is_spaced = len(words) == len(self.header or ()) and all(map(SPACED_CELL.fullmatch, words))
+        self._delimiters = DELIMITERS.replace(",", "") if is_spaced else DELIMITERS
+        self._delimiter, cells = split_line(first, len(names), self._delimiters)
         if not self.header:
             self._check_titles(len(cells))
         self.places = self._places(self.header) if self.header else list(range(len(names)))
@@ -105,6 +115,9 @@ class Table:
         while lines := list(islice(self._lines, BLOCK_LINES)):
             yield self._block(range(number, number + len(lines)), lines)
             number += len(lines)
+
+    def cells(self, row: str) -> list[str]:
+        return split_line(row, len(self._names), self._delimiters)[1]
 
     def bad_line(self, number: int, line: str) -> ValueError:
         return ValueError(
@@ -127,14 +140,16 @@ class Table:
 
     def _as_header(self, line: str) -> list[str] | None:
         """A line's cells, if they name each column once. NumPy writes its header as a comment."""
-        if not NAME.search(line):
-            return None
         text = re.sub(r" +(?=[(\[])", "", line.lstrip("#%/ "))
         delimiter, cells = split_line(text, len(self._names))
         may_be_sentence = delimiter is None and (COMMENT.match(line) or ":" in line)
         if may_be_sentence and len(cells) > len(self._names):
             return None
         return cells if len(self._places(cells)) == len(self._names) else None
+
+    def _repeats_header(self, line: str) -> bool:
+        """Files that were joined end to end do."""
+        return self._places(self._as_header(line) or []) == self.places
 
     def _check_titles(self, width: int) -> None:
         """To pass over a header such as row,col,time,p would swap two columns."""
@@ -156,8 +171,7 @@ class Table:
         kept = {
             number: line.rstrip(PADDING)
             for number, line in zip(numbers, lines, strict=True)
-            # Files that were joined end to end repeat their header.
-            if has_content(line) and self._places(self._as_header(line) or []) != self.places
+            if has_content(line) and not (NAME.search(line) and self._repeats_header(line))
         }
         numbers, lines = list(kept), list(kept.values())
         if not lines:
@@ -165,7 +179,7 @@ class Table:
         if max(map(self._count_cells, lines)) <= self._width:
             with suppress(ValueError):
                 return Block(numbers, lines, self._parse(lines, self._delimiter))
-        rows = [split_line(line, len(self._names))[1] for line in lines]
+        rows = [self.cells(line) for line in lines]
         grouped = (GROUPED_NUMBER.fullmatch(cell) for cells in rows for cell in cells)
         mark = next((match[1] or match[2] for match in grouped if match), "")
         plain = [self._plain(*each, mark) for each in zip(numbers, lines, rows, strict=True)]

@@ -32,7 +32,7 @@ def _events(table: Table, time_unit: str | None) -> Iterator[Events]:
         order = order or _order(table.preamble, block.values)
         fields = dict(zip(order, block.values.T, strict=True))
         _check_values(block, fields)
-        _check_times_are_intact("".join(block.lines), fields["t"], time_unit)
+        _check_times_are_intact("\n".join(block.lines), fields["t"], time_unit)
         yield make_events(fields, time_unit)
 
 

@@ -56,6 +56,8 @@ SAVED = {
     "unit in a note": lines("{ms:.3f} {x} {y} {p}", "# Timestamps are in milliseconds.\n"),
     "header sorted to the end": lines("{t},{y},{x},{p}", end="t,y,x,p\n"),
     "quoted decimal commas": lines('"{s:.6f}",{x},{y},{p}', "t_s,x,y,p\n").replace(".", ","),
+    "spaces and decimal commas": lines("{y},0 {x},0 {p},0 {t},0", "y x p t\n"),
+    "exponents and a blank row": lines("{t:.18e},{x:.18e},{y:.18e},{p:.18e}", end="\n"),
     "thousands": lines('"{t:,}","{x:,}",{y},{p}'),
     "thousands with points": lines("{t:,};{x:,};{y};{p}").replace(",", "."),
 }
@@ -105,7 +107,7 @@ def test_unix_times_keep_every_microsecond(tmp_path):
         ("1 2 3 4\n", "fit none of the orders"),
         ("row,col,time,p\n1,2,3,1\n", "name each of t, x, y, p"),
         ("t,x,y,x,p\n1,2,3,4,1\n", "once"),
-        ("Dear reader,\n", "no lines of numbers"),
+        ("Dear reader,\n", "no lines with a number for each"),
         (lines("{t:.2E},{x},{y},{p}"), "lost digits"),
         ("t_us;x;y;p\n1.234;2;3;1\n", "thousands separators"),
         (PLAIN.encode("utf-16"), "UTF-8"),
