@@ -128,11 +128,13 @@ class Table:
 
     def _is_row(self, line: str) -> bool:
         delimiter, cells = split_line(line, len(self._names))
-        numbers = 0 if COMMENT.match(line) else sum(bool(NUMBER.fullmatch(x)) for x in cells)
-        # A title may hold a number or two, such as the sensor's size.
-        return numbers >= (
-            1 if self.header or (delimiter and len(cells) == len(self._names)) else 3
+        numbers, spaced = (
+            sum(bool(NUMBER.fullmatch(cell)) for cell in each)
+            for each in (cells, line.replace('"', "").split() if self.header else ())
         )
+        # A title may hold a number or two, such as the sensor's size.
+        least = 1 if self.header or (delimiter and len(cells) == len(self._names)) else 3
+        return not COMMENT.match(line) and (numbers >= least or spaced >= 3)
 
     def _places(self, cells: list[str]) -> list[int]:
         meanings = list(map(self._meaning, cells))

@@ -56,7 +56,7 @@ SAVED = {
     "unit in a note": lines("{ms:.3f} {x} {y} {p}", "# Timestamps are in milliseconds.\n"),
     "header sorted to the end": lines("{t},{y},{x},{p}", end="t,y,x,p\n"),
     "quoted decimal commas": lines('"{s:.6f}",{x},{y},{p}', "t_s,x,y,p\n").replace(".", ","),
-    "spaces and decimal commas": lines("{y},0 {x},0 {p},0 {t},0", "y x p t\n"),
+    "spaces and decimal commas": lines('"{y},0" "{x},0" "{p},0" "{t},0"', "y x p t\n"),
     "exponents and a blank row": lines("{t:.18e},{x:.18e},{y:.18e},{p:.18e}", end="\n"),
     "thousands": lines('"{t:,}","{x:,}",{y},{p}'),
     "thousands with points": lines("{t:,};{x:,};{y};{p}").replace(",", "."),
