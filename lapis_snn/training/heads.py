@@ -99,7 +99,7 @@ def fitted_to_classes(qnn: QuantizedNetwork, split: Split, progress: bool) -> Qu
         qnn.class_names = split.classes if shape == (1, len(split.classes)) else None
     if qnn.class_names == split.classes:
         return qnn
-    *layers, last = qnn.layers
+    *layers, last = qnn.own_layers
     if qnn.signature.outputs != [last.name]:
         raise ValueError("a QNN with several results cannot get a new head; train it in Python")
     replaced = isinstance(last.module, QuantizedLinear) and last.inputs == (layers[-1].name,)
