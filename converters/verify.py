@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lapis_snn.common.batches import Batches, count_samples, inputs_of, refuse_nan, to_device
-from lapis_snn.graph import IntegerNetwork, Node, SpikingNetwork
-from lapis_snn.graph.nodes.linear import by_step
-from lapis_snn.ops.spiking.reference import accumulate
+from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def verify(integer_net: IntegerNetwork, snn: SpikingNetwork, batches: Batches) -
             refuse_nan(piece)
             traces = (net.trace(to_device(piece, net.device)) for net in (integer_net, snn))
             for (node, expected), (_, spiked) in zip(*traces, strict=True):
-                found = as_integer_value(node, spiked).to(expected.device)
+                found = snn.decoded(node, spiked).to(expected.device)
                 differing[node.name] += int(torch.count_nonzero(found != expected))
                 values += expected.numel()
             samples += count_samples(piece)
@@ -82,12 +79,3 @@ def verify(integer_net: IntegerNetwork, snn: SpikingNetwork, batches: Batches) -
 
 def _outline(network: IntegerNetwork | SpikingNetwork) -> list[tuple[object, ...]]:
     return [(node.name, node.kind, node.shape, node.coding) for node in network]
-
-
-def as_integer_value(node: Node, spiked: Tensor) -> Tensor:
-    """What a node of the SNN gives, in the form that the integer network uses."""
-    if node.kind == "spikes":
-        return node.coding.codes(spiked)
-    if node.kind == "counts":
-        return accumulate(lambda step: by_step(spiked, node.window)[step], node.window)
-    return spiked

@@ -1,5 +1,7 @@
 """Small networks with uneven weights and statistics, as training leaves them."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -46,3 +48,19 @@ def as_if_trained(model):
         if hasattr(module, "momentum"):
             module.momentum = 0.1
     return model.eval()
+
+
+class ClassTokenTransformer(nn.Module):
+    """A float transformer for samples ``[tokens, 6]``."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.token = nn.Linear(6, 16), nn.Parameter(torch.randn(1, 1, 16) / 4)
+        block = nn.TransformerEncoderLayer(
+            16, 2, 48, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.blocks, self.head = nn.Sequential(block, copy.deepcopy(block)), nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = torch.cat([self.token.expand(len(x), -1, -1), self.embed(x)], 1)
+        return self.head(self.blocks(x)[:, 0])

@@ -6,9 +6,9 @@ import torch
 
 from lapis_snn import energy, graph, load, save
 from lapis_snn.converters import to_snn, verify
-from lapis_snn.converters.verify import as_integer_value
 from lapis_snn.graph.nodes.shape import Move
 from lapis_snn.nn.signature import Signature
+from tests.core import signed_oracles  # noqa: F401
 from tests.core.oracles import CASES, WINDOW, affinity, exact, ints
 
 each_case = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
@@ -25,6 +25,8 @@ def around(case):
     def source(kind, shape):
         if kind == "spikes":
             return add(graph.Encode, [], kind, shape, step=0.125, zero_point=3)
+        if kind == "signed":
+            return add(graph.Encode, [], "spikes", shape, 14, signed=True, step=0.125, zero_point=7)
         if kind == "tokens":
             return add(graph.Tokens, [], "integers", shape, pads=False)
         if kind == "counts":
@@ -66,7 +68,7 @@ def check(case, tmp_path):
     save(to_snn(integer_net), tmp_path / "snn")
     snn = load(tmp_path / "snn")
     for snn.event_driven in (True, False):
-        spiked = {node.name: as_integer_value(node, value) for node, value in snn.trace(x)}
+        spiked = {node.name: snn.decoded(node, value) for node, value in snn.trace(x)}
         assert spiked[name].tolist() == expected
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from lapis_snn import apply_uncert
 from lapis_snn.converters import freeze, quantize, to_snn
 from lapis_snn.models import lapis_vit
+from tests.core.networks import ClassTokenTransformer
 from tests.hosts.hosts import for_spikingjelly, functional, snntorch_utils
 from tests.quantize.support import TwoWays
 
@@ -54,6 +55,14 @@ def encoder():
     return to_snn(freeze(quantize(model, [x], 12, input_window=20, attention="dot"))), x[:3]
 
 
+@pytest.fixture(scope="module")
+def sparse():
+    """Dead zones, which spare a class token, and Lapis attention with copies of q and k."""
+    torch.manual_seed(0)
+    x = torch.randn(32, 4, 6)
+    return to_snn(freeze(quantize(ClassTokenTransformer(), [x], 7, sparsity=0.5))), x[:3]
+
+
 def drive(net, x):
     return torch.stack([net(x) for _ in range(net.steps)])
 
@@ -62,7 +71,7 @@ def reset(host, net):
     (functional.reset_net if host.name == "spikingjelly" else snntorch_utils.reset)(net)
 
 
-@pytest.mark.parametrize("network", ["transformer", "convnet", "pruned", "encoder"])
+@pytest.mark.parametrize("network", ["transformer", "convnet", "pruned", "encoder", "sparse"])
 def test_the_hosts_neurons_send_the_spikes_of_our_snn(host, network, request):
     snn, x = request.getfixturevalue(network)
     net = copy.deepcopy(host.ours.ConvertedNetwork(snn))
@@ -80,7 +89,11 @@ def test_the_hosts_neurons_send_the_spikes_of_our_snn(host, network, request):
     assert len(sent) >= 3
     for name, steps in sent.items():
         assert expected[name].any()
-        assert torch.equal(torch.stack(steps).float(), expected[name])
+        spikes = torch.stack(steps).float()
+        if snn[name].signed:
+            assert torch.equal(spikes[:, 1], (expected[name] < 0).float())
+            spikes = spikes[:, 0] - spikes[:, 1]
+        assert torch.equal(spikes, expected[name])
 
 
 def test_multi_step_mode_gives_the_same_logits_also_under_autocast(transformer):

@@ -78,3 +78,36 @@ def test_one_synapse_charges_its_weight_times_the_code(shape):
     codes, weights = torch.randint(21, (2, 3, 4)), torch.randint(-(2**40), 2**40, shape)
     for neurons in (cpu, reference):
         assert torch.equal(neurons.relay(spike_steps(codes, 20), weights, 20), codes * weights)
+
+
+@pytest.mark.parametrize("outputs", [1, 64, 129, 300])
+@pytest.mark.parametrize(("taps", "window"), [(17, 1), (300, 127), (1601, 31)])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+def test_an_off_spike_takes_away_what_an_on_spike_adds(outputs, taps, window, dtype):
+    z = torch.randint(-window, window + 1, (2, 5, taps)) * (torch.rand(2, 5, taps) < 0.7)
+    limits = torch.iinfo(dtype)
+    weights = torch.randint(limits.min, limits.max + 1, (2, outputs, taps)).mT
+    found = cpu.integrate(spike_steps(z, window), weights.to(dtype), window, True)
+    assert torch.equal(found, z @ weights)
+
+
+@pytest.mark.parametrize("outputs", [4, 132])
+@pytest.mark.parametrize("taps", [255, 256, 257, 400, 512, 3073])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_signs_that_follow_the_weights_do_not_overflow_a_current(outputs, taps, dtype, sign):
+    limits = torch.iinfo(dtype)
+    alternating = torch.tensor([limits.max, limits.min]).repeat(taps)[:taps]
+    for column in (alternating, torch.full((taps,), limits.min)):
+        weights, z = column.expand(1, outputs, -1).mT, sign * 127 * column.sign().view(1, 1, -1)
+        found = cpu.integrate(spike_steps(z, 127), weights.to(dtype), 127, True)
+        assert torch.equal(found, z @ weights)
+
+
+@pytest.mark.parametrize("neurons", [cpu, reference])
+def test_signed_spikes_relay_and_lie_apart_by_their_values(neurons):
+    q, k = torch.randint(-127, 128, (2, 3, 9)), torch.randint(-127, 128, (2, 4, 9))
+    apart = neurons.distances(spike_steps(q, 127), spike_steps(k, 127), 127, True)
+    assert torch.equal(apart, (q[:, :, None] - k[:, None]).abs().sum(3))
+    weights = torch.randint(-999, 999, (9,))
+    assert torch.equal(neurons.relay(spike_steps(q, 127), weights, 127, True), q * weights)

@@ -1,4 +1,5 @@
 import copy
+import signal
 
 import pytest
 import torch
@@ -6,8 +7,11 @@ from torch import nn
 
 from lapis_snn import energy, load, save
 from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
-from lapis_snn.training import Recipe, distill
+from lapis_snn.datasets import load_split
+from lapis_snn.training import Recipe, distill, train
+from lapis_snn.training.checkpoints import Run
 from lapis_snn.training.distillation import shorten_window
+from lapis_snn.training.evaluation import take
 from lapis_snn.training.optimizers import make_optimizers, update
 from lapis_snn.training.student import Student
 from tests.core.networks import small_vit
@@ -67,22 +71,40 @@ def test_a_heavier_penalty_leaves_fewer_spikes_and_the_snn_stays_exact(model, x)
     assert verify(freeze(trained), to_snn(freeze(trained)), [x[:32]])
 
 
-@pytest.mark.parametrize("penalty", [0.3, 1000])
-def test_a_penalty_silences_idle_channels_but_not_the_dips_that_hold_the_signal(x, penalty):
-    model = nn.Sequential(nn.Linear(6, 64), nn.GELU(), nn.Linear(64, 4, bias=False))
-    with torch.no_grad():
-        # The first half is mostly far below zero, and the second mostly in the dip.
-        model[0].weight[:32] *= 12
-        model[0].bias[:32] = -6
-        model[0].weight[32:] *= 0.7
-        model[0].bias[32:] = -0.5
-        model[2].weight[:, :32] /= 600
-    qnn = quantize(model, [x], window=255)
-    codes, before = qnn["1.codes"], qnn(x)
-    assert codes.zero_points[:32].any()
-    Student(qnn, None, x, 0.0, penalty)
-    assert not codes.zero_points[:32].any() and (codes.zero_points[32:] > 0).all()
-    assert (qnn(x) - before).norm() < 0.02 * before.norm()
+def share_of_additions(qnn, x):
+    total = energy.estimate(freeze(qnn), [x]).total
+    return total.operations["synaptic"] / total.dense_macs
+
+
+def test_training_reaches_a_sparsity_and_wins_back_some_of_what_it_loses(model, x):
+    untrained, unseen = quantize(model, [x], 31, sparsity=0.7), torch.randn(1024, 6)
+    options = {"epochs": 4, "sparsity": 0.7, "learning_rate": 0.02}
+    trained = distill(quantize(model, [x], 31), model, x.split(32), **options)
+    assert 0.26 < share_of_additions(trained, unseen) < 0.32
+    errors = [compare(model, qnn, [unseen]).error for qnn in (trained, untrained)]
+    assert errors[0] < 0.8 * errors[1]
+
+
+def test_without_a_sparsity_training_keeps_what_the_qnn_has(model, x):
+    qnn = quantize(model, [x], 63, sparsity=0.6)
+    trained = distill(qnn, model, x.split(32), windows=(63, 15), learning_rate=0.05)
+    assert share_of_additions(trained, x) == pytest.approx(share_of_additions(qnn, x), abs=0.03)
+
+
+def test_a_sparse_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+    digits = take(load_split("digits", train=True), 128)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.GELU(), nn.Linear(48, 10))
+    images = torch.stack([image for image, _ in digits])
+    qnn, recipe = quantize(model, [images], 15), Recipe(epochs=3, batch_size=16, sparsity=0.7)
+    unbroken, broken, resumed = (copy.deepcopy(qnn) for _ in range(3))
+    train(unbroken, digits, recipe)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        write = Run.write
+        patch.setattr(Run, "write", lambda *x: write(*x) or signal.raise_signal(signal.SIGINT))
+        train(broken, digits, recipe, checkpoint=tmp_path / "run")
+    train(resumed, digits, recipe, checkpoint=tmp_path / "run", resume=True)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert share_of_additions(resumed, images) < 0.32
 
 
 @pytest.mark.parametrize("attention", ["lapis", "dot"])
@@ -132,6 +154,7 @@ def test_a_lapis_vit_learns_from_a_teacher_and_is_saved_with_its_shorter_window(
         ({"qnn": nn.Linear(6, 4)}, "QNN that quantize made"),
         ({"batches": []}, "holds no sample"),
         ({"spike_penalty": -1}, "spike_penalty must be at least 0"),
+        ({"sparsity": 1.5}, "55% is 0.55"),
         ({"epochs": 0}, "epochs"),
     ],
 )
