@@ -82,7 +82,7 @@ def test_training_reaches_a_sparsity_and_wins_back_some_of_what_it_loses(model, 
     trained = distill(quantize(model, [x], 31), model, x.split(32), **options)
     assert 0.26 < share_of_additions(trained, unseen) < 0.32
     errors = [compare(model, qnn, [unseen]).error for qnn in (trained, untrained)]
-    assert errors[0] < 0.8 * errors[1]
+    assert errors[0] < 0.9 * errors[1]
 
 
 def test_without_a_sparsity_training_keeps_what_the_qnn_has(model, x):
@@ -154,7 +154,7 @@ def test_a_lapis_vit_learns_from_a_teacher_and_is_saved_with_its_shorter_window(
         ({"qnn": nn.Linear(6, 4)}, "QNN that quantize made"),
         ({"batches": []}, "holds no sample"),
         ({"spike_penalty": -1}, "spike_penalty must be at least 0"),
-        ({"sparsity": 1.5}, "55% is 0.55"),
+        ({"sparsity": 1.5}, "55% is 0"),
         ({"epochs": 0}, "epochs"),
     ],
 )

@@ -29,7 +29,7 @@ def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False)
 
 def relay(times: Tensor, weights: Tensor, window: int, signed: bool = False) -> Tensor:
     """Membranes that each have one synapse, from the spike in their place."""
-    return accumulate(lambda step: _sent(times, step, window, signed) * weights, window)
+    return accumulate(lambda step: _sent(times, step, window, signed).long() * weights, window)
 
 
 def fire(membrane: Tensor, threshold: Tensor, window: int, signed: bool = False) -> Tensor:
