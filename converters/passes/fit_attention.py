@@ -119,7 +119,7 @@ def _fit_distances(
     for tensor in (*maps, shifts, log_tau):
         tensor.requires_grad_()
     optimizer = torch.optim.Adam(
-        [{"params": maps, "lr": 0.0015}, {"params": [shifts, log_tau], "lr": 0.016}]
+        [{"params": maps, "lr": 0.0012}, {"params": [shifts, log_tau], "lr": 0.048}]
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     random = torch.Generator().manual_seed(0)
@@ -160,8 +160,8 @@ def _closed_form(
     ``s^2 = mean(S)`` and ``M = sqrt(S) R / s``, take ``q' = spread (a + a0) M`` and
     ``k' = b M / spread``; a0 stands for the mean of q. As q' is the wider, ``-|q' - k'|`` is nearly
     ``sign(q') k'`` plus what a row shares. Each channel has several copies, in which q' is shifted
-    by ``h_j w``, with ``w^2 = spread^2 + spread^-2``. Their signs add up to a staircase that
-    follows q', so the distance ranks keys as the product does, with
+    by ``h_j w``, where w is the root mean square of ``q' - k'``. Their signs add up to a staircase
+    that follows q', so the distance ranks keys as the product does, with
     ``tau = sqrt(2 / pi) sum(exp(-h_j^2 / 2)) / (s^2 w)``.
     """
     device, heads, channels = q.device, q.shape[1], q.shape[3]
@@ -174,14 +174,15 @@ def _closed_form(
     mixing = (strengths / variance[:, None]).sqrt()[:, :, None] * rotation
     head_start = (q_mean @ k_root @ v_t.mT / strengths[:, None]).clamp(-3, 3)
     spread = _spread(copies)
-    width = math.hypot(spread, 1 / spread)
+    means = head_start @ mixing
+    width = (spread**2 * (1 + means.square().mean((1, 2))) + spread**-2).sqrt()
     tau = math.sqrt(2 / math.pi) * torch.exp(-shifts.square() / 2).sum() / (variance * width)
 
     def moved(*tensors: Tensor) -> list[Tensor]:
         return [x.to(device, torch.float32) for x in tensors]
 
-    offset = (spread * head_start @ mixing).repeat(1, 1, copies)
-    offset += width * shifts.repeat_interleave(channels)
+    offset = (spread * means).repeat(1, 1, copies)
+    offset += width[:, None, None] * shifts.repeat_interleave(channels)
     return (
         [tuple(moved(q_mean, q_inverse @ u)), tuple(moved(k_mean, k_inverse @ v_t.mT))],  # type: ignore[list-item]
         moved(spread * mixing, mixing / spread),
@@ -201,7 +202,7 @@ def _shifts(copies: int) -> Tensor:
 
 def _spread(copies: int) -> float:
     """A finer staircase leaves more to gain from a narrow k."""
-    return 1.4 + 0.3 * copies
+    return 1.4 + 0.15 * copies
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
