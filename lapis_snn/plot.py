@@ -23,6 +23,7 @@ __all__ = ["spikes_and_attention"]
 CREATOR = "lapis-snn"
 _NEURONS_A_LAYER = 48
 _MOST_LABELS = 24
+_LINES = {1: ("ON", "tab:blue"), -1: ("OFF", "tab:orange")}
 # Class, distillation and register tokens.
 _MOST_LEADING_TOKENS = 8
 
@@ -53,7 +54,8 @@ def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
     else:
         mosaic: Any = [["input", "raster"], ["attention", "raster"]]
         panels = figure.subplot_mosaic(mosaic, width_ratios=[1, 4])
-    pixels = 1 - values[next(iter(snn)).name] / snn.input_window
+    coding = snn.layers[0].coding
+    pixels = coding.codes(values[snn.layers[0].name]) / coding.top
     if isinstance(snn.preprocessing, Preprocessing):
         mean, std = (
             torch.tensor(x)[:, None, None] for x in (snn.preprocessing.mean, snn.preprocessing.std)
@@ -118,9 +120,13 @@ def _draw_raster(axes: "Axes", snn: SpikingNetwork, values: dict[str, Tensor]) -
         # Evenly spaced neurons could all be of one channel.
         chosen = torch.randperm(len(times), generator=torch.Generator().manual_seed(0))
         times = times[chosen[:_NEURONS_A_LAYER]].long()
-        (fired,) = torch.where(times < node.window)
-        steps = starts[stages[node.name]] + times[fired]
-        axes.scatter(steps, row + fired / len(times) * 0.8 - 0.4, s=4, linewidths=0)
+        steps = starts[stages[node.name]] + node.coding.steps(times)
+        heights = row + torch.arange(len(times)) / len(times) * 0.8 - 0.4
+        for sign, (line, colour) in _LINES.items():
+            fired = node.coding.signs(times) == sign
+            axes.scatter(steps[fired], heights[fired], 4, colour, linewidths=0, label=line)
+    if any(node.signed for node in layers):
+        axes.legend(handles=axes.collections[:2], markerscale=3, loc="upper right")
     if len(layers) <= _MOST_LABELS:
         names = [printable(node.name) for node in layers]
         axes.set_yticks(range(len(layers)), names, fontsize=8, parse_math=False)

@@ -25,6 +25,7 @@ from lapis_snn.common.files import as_path
 from lapis_snn.common.text import printable
 from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_snn, verify
 from lapis_snn.converters.frontend.pretrained import names_pretrained
+from lapis_snn.converters.passes.dead_zones import check_sparsity
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
 from lapis_snn.functional.attention import NORMALIZATIONS
@@ -59,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--input-window", type=positive, metavar="N", help="(default: 255)")
     group.add_argument("--attention", choices=("lapis", "dot"), help="(default: lapis)")
     group.add_argument("--normalize", choices=NORMALIZATIONS, help="of attention (default: exact)")
+    group.add_argument(
+        "--sparsity", type=float, metavar="X", help="the share of inputs that stay silent, as 0.55"
+    )
+    group.add_argument(
+        "--unsigned", action="store_true", help="no OFF lines; most neurons then fire"
+    )
     group.add_argument("--save-qnn", metavar="FILE", help="also save the QNN, to fine-tune it")
     group.add_argument(
         "--distill", type=positive, metavar="EPOCHS", help="train against the float model"
@@ -114,7 +121,15 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork]:
-    names = (*_DEFAULTS, "calibrate", "save_qnn", "distill", *_OF_DISTILLING)
+    names = (
+        *_DEFAULTS,
+        "calibrate",
+        "sparsity",
+        "unsigned",
+        "save_qnn",
+        "distill",
+        *_OF_DISTILLING,
+    )
     if given := [name for name in names if getattr(args, name)]:
         raise ValueError(
             f"--{given[0].replace('_', '-')} is for a pretrained model, which {args.model} is not; "
@@ -133,6 +148,7 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwor
     check_window(settings["window"])
     check_window(settings["input_window"])
     check_weight_bits(bits := args.weight_bits or 8)
+    check_sparsity(args.sparsity)
     if not args.distill and (given := [name for name in _OF_DISTILLING if getattr(args, name)]):
         raise ValueError(f"--{given[0].replace('_', '-')} is about distillation; add --distill 1")
     windows = [*(args.via or []), settings["window"]]
@@ -166,11 +182,15 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwor
         torch.stack([model.preprocessing(path) for path in calibrating[at : at + _BATCH]])
         for at in progress_bar(range(0, len(calibrating), _BATCH), "read")
     )
+    # Distillation reaches the sparsity by itself, and gradually.
+    settings |= {"signed": not args.unsigned, "sparsity": None if args.distill else args.sparsity}
     qnn = quantize(model, images, weight_bits=bits, **settings)
     if args.distill:
         shown = _augmented(rest, model.preprocessing, recipe, args.seed)
         stages: Any = {"epochs": args.distill, "windows": windows, "progress": True}
-        qnn = distill(qnn, model, shown, spike_penalty=recipe.spike_penalty, **stages)
+        qnn = distill(
+            qnn, model, shown, sparsity=args.sparsity, spike_penalty=recipe.spike_penalty, **stages
+        )
     if args.save_qnn:
         save(qnn, args.save_qnn)
     return model, freeze(qnn), unseen

@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantized-samples", type=positive, metavar="N", help="the most after the conversion")
     add("--micro-batch-size", type=positive, metavar="N", help="accumulate gradients, N at a time")
     add("--activation-checkpointing", action=argparse.BooleanOptionalAction)
+    add("--sparsity", type=float, metavar="X", help="the share of inputs that stay silent, as 0.55")
     for field in dataclasses.fields(Recipe):
         if field.type is float:
             add(f"--{field.name.replace('_', '-')}", type=float, metavar="X")
