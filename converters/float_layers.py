@@ -14,6 +14,7 @@ from lapis_snn.common.batches import (
     tensors_of,
 )
 from lapis_snn.converters.frontend.prepare import uses_brevitas
+from lapis_snn.converters.frontend.staircases import held_still
 from lapis_snn.converters.frontend.trace import trace
 from lapis_snn.converters.passes.fold_norms import fold_norms
 from lapis_snn.converters.passes.match_attention import match_attention
@@ -21,6 +22,7 @@ from lapis_snn.converters.rules import own_layers
 from lapis_snn.converters.rules.rule import Shape
 from lapis_snn.nn.network import Network, QuantizedNetwork, is_listed
 from lapis_snn.nn.signature import tensors_in
+from lapis_snn.nn.staircase import Staircase
 
 # The trace is made on three samples and checked on two, so a batch size that it kept shows.
 _TRACED_SAMPLES, _CHECKED_SAMPLES = 3, 2
@@ -34,14 +36,17 @@ def float_layers(model: nn.Module, batch: Inputs) -> QuantizedNetwork:
             "from_brevitas(model, example) keeps its integers"
         )
     checked, device = _repeated(batch, _CHECKED_SAMPLES), tensors_of(batch)[0].device
+    model = held_still(model)
     expected = _run(model, checked)
     network = trace(model, _repeated(batch, _TRACED_SAMPLES), own_layers()).to(device)
     network = fold_norms(network)
     network = match_attention(network, shapes_of(network, batch)).to(device).eval()
     # Tracing cannot see randomness, state between calls, or writes through a view.
+    # One code that tips is a large change in a network of few levels.
+    looseness = 0.25 if any(isinstance(x, Staircase) for x in network.steps) else 0.01
     for wanted, found in zip(expected, tensors_in(network(checked)), strict=True):
         # Loose enough for a rounding that tips inside one of our own layers.
-        tolerance = 0.01 * wanted.nan_to_num(0, 0, 0).abs().max().item()
+        tolerance = looseness * wanted.nan_to_num(0, 0, 0).abs().max().item()
         if wanted.shape != found.shape or not found.allclose(wanted, 0, tolerance, equal_nan=True):
             raise ValueError(
                 f"{type(model).__name__} does not compute what its trace does; look for "

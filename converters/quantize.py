@@ -27,6 +27,7 @@ from lapis_snn.converters.frontend.prepare import (
     private_copy,
     unwrapped,
 )
+from lapis_snn.converters.frontend.staircases import has_integer_neurons
 from lapis_snn.converters.passes.calibrate import Settings, calibrate
 from lapis_snn.converters.passes.dead_zones import DeadZones, check_sparsity
 from lapis_snn.converters.passes.fit_attention import KINDS, MOST_COPIES
@@ -67,6 +68,8 @@ def quantize(
 ) -> QuantizedNetwork:
     """Post-training quantisation: turn a float network into a QNN, ready to fine-tune and freeze.
 
+    An activation that rounds to at most 256 levels keeps them, whatever ``window`` is.
+
     The model is left as it is, and is read as in evaluation mode. If it holds anything that
     cannot become spikes, one ``ValueError`` lists it all by path, before any calibration. If the
     QNN is far from the model on the calibration samples, a warning names the worst layers.
@@ -101,7 +104,8 @@ def quantize(
     >>> [type(layer.module).__name__ for layer in qnn.layers]
     ['InputQuantizer', 'QuantizedLinear', 'Quantizer', 'QuantizedLinear']
     """
-    check_not_spiking(model, "quantize")
+    if not has_integer_neurons(model):
+        check_not_spiking(model, "quantize")
     windows = dict(layer_windows or {})
     input_window = window if input_window is None else input_window
     for each in (window, input_window, *windows.values()):

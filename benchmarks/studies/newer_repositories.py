@@ -32,7 +32,8 @@ def imported(folder: Path, module: str) -> Any:
     """A repository's module, without the packages that it imports and does not use."""
     for name in [name for name in sys.modules if name.partition(".")[0] in ("models", "utils")]:
         del sys.modules[name]
-    sys.modules.update(dict.fromkeys(("torchinfo", "einops.layers.torch"), mock.Mock()))
+    unused = "torchinfo", "einops.layers.torch", "torch.utils.tensorboard.writer"
+    sys.modules.update(dict.fromkeys(unused, mock.Mock()))
     with mock.patch.object(sys, "path", [str(folder), *sys.path]):
         return importlib.import_module(module)
 
@@ -114,10 +115,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("clones", type=Path)
     parser.add_argument("photos", type=Path)
+    parser.add_argument("--models", nargs="+", default=[V2, V3, RESFORMER])
     args = parser.parse_args()
     paths = sorted(args.photos.glob("*/*"))[:2]
     images = torch.stack([read_image(path, (3, 224, 224)) for path in paths]) * 4 - 2
-    for folder in V2, V3, RESFORMER:
+    for folder in args.models:
         model = build(args.clones, folder, images)
         papers = energy.estimate(model, [images]).papers
         print(f"{folder}\n  estimate: {papers}, {papers.millijoules:.4f} mJ", flush=True)

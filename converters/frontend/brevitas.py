@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lapis_snn.common.batches import Inputs, call_with, map_tensors
 from lapis_snn.common.extras import require
 from lapis_snn.converters.frontend.record import Place
+from lapis_snn.converters.frontend.staircases import least_inputs
 from lapis_snn.converters.frontend.translate import Unconvertible, expect, holding
 from lapis_snn.converters.rules.exact import Rounding
 from lapis_snn.functional.coding import MAX_WINDOW
@@ -23,7 +24,6 @@ SYNAPSES = "synapses"
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _RISING = ("Identity", "ReLU", "ReLU6", "Hardtanh", "Sigmoid", "Tanh")
-_BISECTIONS = 64
 # The share of a layer's largest sum by which float32 may miss it, and twice what chance puts
 # that near to a threshold at 8 bits.
 _NOISE, _MANY_TIES = 1e-6, 1e-3
@@ -216,16 +216,12 @@ def _bisected(quantize: Callable[[Tensor], Tensor], given: Any) -> Rounding:
     lowest, highest = ends.round()
     window = max(1, int((highest - lowest).max()))
     wanted = lowest + torch.arange(1, window + 1).view(-1, *[1] * scale.dim())
-    low, high = -far.expand_as(wanted), far.expand_as(wanted)
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        reached = whole(middle).round() >= wanted
-        low, high = low.where(reached, middle), middle.where(reached, high)
+    levels = least_inputs(lambda x: whole(x).round() >= wanted, far.expand_as(wanted))
     between = (wanted - 0.5) * scale
     expect(
         all(torch.equal(whole(between), whole(between)) for _ in range(8)), "it rounds at random"
     )
-    return Rounding(high.movedim(0, -1), scale.double(), -lowest.long())
+    return Rounding(levels.movedim(0, -1), scale.double(), -lowest.long())
 
 
 def _chain(**parts: nn.Module) -> nn.Module:

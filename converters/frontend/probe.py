@@ -1,6 +1,6 @@
 """Learn what several traced operations amount to, by running them on values of our choice."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +42,13 @@ def numbers_behind(nodes: Iterable[Node]) -> list[int]:
     """0, 1, and each whole number that is used to compute ``nodes``: one may stand for padding."""
     used = {x for node in _ancestors(nodes) for x in node.args if type(x) is int and x >= 0}
     return sorted({0, 1, *used})
+
+
+def back_from(node: Node) -> Iterator[Node]:
+    """``node``, and all that ran before it, the latest first."""
+    while node.op != "root":
+        yield node
+        node = node.prev
 
 
 def _ancestors(nodes: Iterable[Node]) -> set[Node]:

@@ -18,6 +18,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lapis_snn.common.batches import Inputs
+from lapis_snn.converters.frontend.staircases import as_staircase
+from lapis_snn.hosts.neurons import has_state, is_neuron, reset_neurons
 from lapis_snn.nn import LapisAttention
 from lapis_snn.nn.signature import outline
 
@@ -25,6 +27,11 @@ DATA_DEPENDENT = "its control flow, or a number in it, depends on the data"
 
 # torch.fx patches nn.Module for the whole process, and two tracers would restore each other's.
 _TRACING = threading.RLock()
+_RUNS_IN_TIME = (
+    "a neuron converts only if it runs for one step, from rest; one that runs several steps is "
+    "directly trained, and energy.estimate counts it as it is"
+)
+
 # What may be asked of a tensor without looking at its values.
 _QUERIES = {"size", "dim", "ndimension", "numel", "is_floating_point", "is_contiguous"}
 # For each of these operations, the argument that only lends its shape, type or device.
@@ -154,6 +161,7 @@ class _Recorder(fx.Tracer):
         return map_aggregate(a, lambda x: x.node if isinstance(x, _Traced) else x)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_new = m not in self.called
         self.called.add(m)
         if not _traced_in((args, kwargs)):
             return forward(*args, **kwargs)
@@ -164,6 +172,15 @@ class _Recorder(fx.Tracer):
                 # Only attention's shape matters here, which is not worth compiling its kernel.
                 run = _like_input if isinstance(m, LapisAttention) else forward
                 return self._record("call_module", place.path, run, args, kwargs)
+            remembers = has_state(m) and is_neuron(m)
+            is_alone = len(args) == 1 and not kwargs and isinstance(args[0], _Traced)
+            may_round = is_alone and (is_new or not remembers)
+            if may_round and (staircase := as_staircase(m, forward, args[0].example)):
+                return self._record("call_function", staircase, staircase, args, kwargs)
+            if remembers:
+                self.faults.append((place, _RUNS_IN_TIME))
+                reset_neurons(m)
+                return self._record("call_module", place.path, forward, args, kwargs)
             try:
                 return forward(*args, **kwargs)
             except Exception as error:

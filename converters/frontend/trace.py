@@ -147,6 +147,8 @@ def _name(node: fx.Node, role: str) -> str:
         # No path begins with a dot, so this takes none away.
         return f".{node.meta['keyword']}"
     place: Place = node.meta["place"]
+    if not role and node.meta.get("named_after"):
+        return node.meta["named_after"]
     if not role and (node.op == "call_module" or place.is_builtin):
         return place.path or type(place.module).__name__.lower()
     operation = role or operation_name(node).strip(".")

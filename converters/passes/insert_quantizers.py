@@ -15,6 +15,7 @@ from lapis_snn.functional.coding import Coding
 from lapis_snn.nn import InputQuantizer, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to, unused
 from lapis_snn.nn.pointwise import Pointwise
+from lapis_snn.nn.staircase import Staircase
 from lapis_snn.nn.text import Tokens
 
 
@@ -160,7 +161,7 @@ class _Placer:
         if form.kind != "pending":
             return
         readers = [type(layer.module) for layer in self.readers[name]]
-        is_fired = readers in ([nn.ReLU], [nn.Hardtanh], [Quantizer])
+        is_fired = readers in ([nn.ReLU], [nn.Hardtanh], [Quantizer], [Staircase])
         if not is_fired or name in self.network.signature.outputs:
             limits = module.limits() if isinstance(module, Pointwise) else (-math.inf, math.inf)
             self.renamed[name] = self._unused(f"{name}.codes")

@@ -7,6 +7,7 @@ from lapis_snn.converters.rules import (  # noqa: F401
     exact,
     fire,
     linear,
+    matrix_product,
     norm,
     padding,
     pointwise,
@@ -15,6 +16,7 @@ from lapis_snn.converters.rules import (  # noqa: F401
     resample,
     shape,
     softmax,
+    staircase,
     text,
     transposed,
 )

@@ -10,7 +10,7 @@ from lapis_snn import graph
 from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Pending, Signal, as_membrane
 from lapis_snn.converters.lowering.terms import Codes, Held, compact, uniform
-from lapis_snn.converters.rules.fire import codes_of, levels_of
+from lapis_snn.converters.rules.fire import codes_of, firing_of, levels_of
 from lapis_snn.converters.rules.linear import expect_codes
 from lapis_snn.converters.rules.rule import RULES, along, lowers
 from lapis_snn.functional.coding import Coding
@@ -58,17 +58,19 @@ def _round(builder: Builder, name: str, layer: Any, x: Signal | None = None) -> 
         return codes_of(node, layer)
     if isinstance(x, Pending):
         return x.fire(name, layer)
-    x = as_membrane(name, x)
+    return climb(builder, name, layer, as_membrane(name, x))
+
+
+def climb(builder: Builder, name: str, layer: Any, x: Membrane) -> Codes:
+    """Neurons that have one threshold for each of the ``levels`` of ``layer``."""
     # In the thresholds, a bias need not be a whole number of anything.
     held = replace(x, terms=list(x.terms), bias=uniform(0, x.shape)).settle(builder)
     upper = (
         (levels_of(layer, x.shape) - compact(x.bias)[..., None]) / held.weight[..., None]
     ).ceil()
     upper = upper.clamp(-held.node.bound, held.node.bound + 1).long()
-    fields = {"upper": upper, "lower": upper[..., :0].clone()}
-    node = builder.add(
-        graph.Ladder, name, [held.node], "spikes", x.shape, window=layer.window, **fields
-    )
+    fields = firing_of(layer, x.shape) | {"upper": upper, "lower": upper[..., :0].clone()}
+    node = builder.add(graph.Ladder, name, [held.node], "spikes", x.shape, **fields)
     return codes_of(node, layer)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from lapis_snn import graph
-from lapis_snn.converters.frontend.probe import evaluate
+from lapis_snn.converters.frontend.probe import back_from, evaluate
 from lapis_snn.converters.frontend.translate import (
     Call,
     Traced,
@@ -92,7 +92,7 @@ def _written_out(node: Node, *_: Any, **__: Any) -> Call | None:
     probe = torch.linspace(-9, 9, 145, device="cpu")
     # Undo the latest operation, until all that are undone depend on one tensor.
     sources = {node}
-    for last in itertools.islice(_back_from(node), _FARTHEST):
+    for last in itertools.islice(back_from(node), _FARTHEST):
         if last not in sources:
             continue
         if operation_name(last) not in _ELEMENTWISE or not _takes_only_numbers(last):
@@ -104,12 +104,6 @@ def _written_out(node: Node, *_: Any, **__: Any) -> Call | None:
                 if found.allclose(Pointwise(function)(probe), 0, 1e-5):
                     return Call(Pointwise(function), list(sources))
     return None
-
-
-def _back_from(node: Node) -> Iterator[Node]:
-    while node.op != "root":
-        yield node
-        node = node.prev
 
 
 def _takes_only_numbers(node: Node) -> bool:

@@ -107,8 +107,8 @@ def _written_out(node: Node, *_: Any, **__: Any) -> Traced | None:
         expect(not is_constant, f"a factor of its attention's scores {LEARNED}")
         return None
     weights, v = _behind_harmless(mixing[0]), mixing[1]
-    is_softmax = operation_name(weights) == "softmax"
-    expect(is_softmax, "it multiplies two matrices of activations, and is not softmax attention")
+    if operation_name(weights) != "softmax":
+        return None
     expect(
         argument(weights, 1, "dim") in (-1, rank(weights) - 1), "its softmax is not over the keys"
     )

@@ -14,6 +14,7 @@ from lapis_snn.models import LapisViT
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import Network, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
+from lapis_snn.nn.staircase import Staircase
 from lapis_snn.nn.wiring import Add
 from lapis_snn.training.errors import feature_error, result_error
 
@@ -62,7 +63,7 @@ class Student(nn.Module):
                 outputs[name] = value
             if name in features:
                 errors.append(self._shares[name] * feature_error(value, features.pop(name)))
-            if self.spike_penalty and type(layer) is Quantizer:
+            if self.spike_penalty and type(layer) in (Quantizer, Staircase):
                 spikes.append(_soft_spikes(layer, value))
                 neurons += value.numel()
         result = self.qnn.signature.result(outputs)

@@ -14,6 +14,7 @@ import torch
 
 from lapis_snn import graph
 from lapis_snn.graph.nodes.attention import affinity_table
+from lapis_snn.graph.nodes.matrix_product import MatrixProduct
 
 WINDOW = 7
 
@@ -491,6 +492,19 @@ def product():
         fields,
         lambda a, b: (a - exact(first)) * (b - exact(second)),
         {"membrane": (6 + 24) * WINDOW},
+    )
+
+
+@case
+def matrix_product():
+    return Case(
+        MatrixProduct,
+        [("membrane", (1, 4, 3)), ("spikes", (2, 5, 4))],
+        "membrane",
+        (2, 5, 3),
+        {"zero_point": 2},
+        lambda weights, codes: np.stack([(head - 2).dot(weights[0]) for head in codes]),
+        {"membrane": 30 * WINDOW},
     )
 
 

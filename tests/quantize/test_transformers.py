@@ -201,7 +201,6 @@ def test_a_transformer_encoder_converts_trains_and_is_saved(norm_first, tmp_path
 @pytest.mark.parametrize(
     ("mix", "reason"),
     [
-        (lambda q, k, v: (q @ k.mT).relu() @ v, "is not softmax attention"),
         (lambda q, k, v: (q @ k.mT).softmax(2) @ v, "not over the keys"),
         (lambda q, k, v: (q @ k.mT).tanh().softmax(3) @ v, "not a product of q and k"),
     ],
