@@ -11,7 +11,6 @@ import argparse
 import dataclasses
 import itertools
 import logging
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,24 +30,10 @@ SQUARED_SPREAD = 7.7
 HAMMING_SPREAD = 0.165
 
 
-class Softmax(LapisAttention):
+class Gaussian(LapisAttention):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return (self._scores(q, k) / self.tau[:, None, None]).softmax(3) @ v
 
-    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class DotProduct(Softmax):
-    """Starts as the usual ``q . k / sqrt(channels)`` on the values that the codes stand for."""
-
-    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
-        zero, step, width = self.timing_codes.zero_point, self.timing_codes.step, q.shape[3]
-        first_tau = self.window * width / 32
-        return ((q - zero) * (step**2 * first_tau / math.sqrt(width))) @ (k - zero).mT
-
-
-class Gaussian(Softmax):
     def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         # |q|^2 is the same along a row, so softmax ignores it.
         return (2 * q @ k.mT - k.square().sum(3)[:, :, None]) / SQUARED_SPREAD
@@ -63,17 +48,13 @@ class Hamming(Gaussian):
         return q_hot @ k_hot.mT / HAMMING_SPREAD + (smooth - smooth.detach())
 
 
-class NoAttention(LapisAttention):
-    def forward(
-        self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        return torch.zeros_like(x)
-
-
 class Variant(NamedTuple):
-    attention: type[LapisAttention] = LapisAttention
+    """Arguments of `lapis_vit`, and a class for a distance that has no spiking form."""
+
+    attention: str = "lapis"
     normalize: str = "pow2"
     weight_bits: int = 8
+    distance: type[LapisAttention] | None = None
 
 
 VARIANTS = {
@@ -81,10 +62,10 @@ VARIANTS = {
     "exact": Variant(normalize="exact"),
     "6-bit": Variant(weight_bits=6),
     "4-bit": Variant(weight_bits=4),
-    "dot": Variant(DotProduct),
-    "gaussian": Variant(Gaussian),
-    "hamming": Variant(Hamming),
-    "none": Variant(NoAttention),
+    "dot": Variant("dot", normalize="exact"),
+    "gaussian": Variant(distance=Gaussian),
+    "hamming": Variant(distance=Hamming),
+    "none": Variant("none"),
 }
 
 
@@ -96,11 +77,13 @@ def build(variant: Variant, split: Split, seed: int, convolutions: bool = False)
         classes=len(split.classes),
         weight_bits=variant.weight_bits,
         normalize=variant.normalize,
+        attention=variant.attention,
     ).architecture
     torch.manual_seed(seed)
     model = LapisViT(plan if convolutions else dataclasses.replace(plan, stage_depth=0))
-    for block in model.blocks:
-        block.attention.__class__ = variant.attention
+    if variant.distance:
+        for block in model.blocks:
+            block.attention.__class__ = variant.distance
     return model
 
 
@@ -123,7 +106,7 @@ def main() -> None:
         checkpoint = args.folder / f"{args.data}-{stem}-{name}-{seed}.checkpoint"
         train(model, split, RECIPES["cifar10"], seed=seed, checkpoint=checkpoint, resume=True)
         line = f"{name}, seed {seed}: QNN {evaluate(model, test).accuracy:.2%}"
-        if VARIANTS[name].attention is LapisAttention:
+        if not VARIANTS[name].distance:
             line += f", SNN {evaluate(to_snn(freeze(model)), test).accuracy:.2%}"
         print(line, flush=True)
 

@@ -14,9 +14,9 @@ import logging
 
 import torch
 
-from benchmarks.studies.ablation import NoAttention
 from lapis_snn.cli.starting_models import new_model
 from lapis_snn.datasets import Split, load_split
+from lapis_snn.models import LapisViT
 from lapis_snn.training import RECIPES, evaluate, train
 from lapis_snn.training.evaluation import parted
 
@@ -42,8 +42,9 @@ def main() -> None:
     recipe = dataclasses.replace(RECIPES["ncars"], encoding=args.encoding, epochs=args.epochs)
     torch.manual_seed(args.seed)
     model, split = new_model("ncars", args.root, recipe)
-    for block in model.blocks if args.no_attention else ():
-        block.attention.__class__ = NoAttention
+    if args.no_attention:
+        torch.manual_seed(args.seed)
+        model = LapisViT(dataclasses.replace(model.architecture, attention="none"))
     if args.validation:
         split, scored = hold_out_ends(split)
     else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.converters.rules.text import node_of
 from lapis_snn.graph.nodes.attention import LARGEST_AFFINITY, affinity_table
 from lapis_snn.nn import LapisAttention, Quantizer, wiring
+from lapis_snn.nn.attention import DotProductAttention
 from lapis_snn.nn.converted_attention import DistanceAttention, DotAttention
 from lapis_snn.nn.masking import Masking
 from lapis_snn.nn.tokens import Projection
@@ -36,7 +38,9 @@ _LONGEST_TAU = 512
 
 
 @lowers(
-    {LapisAttention: "dim heads window normalize weight_bits signed"},
+    dict.fromkeys(
+        (LapisAttention, DotProductAttention), "dim heads window normalize weight_bits signed"
+    ),
     gives=lambda layer, shape, *inputs: Form.of("membrane", shape, -1),
 )
 def _attention(
@@ -53,7 +57,13 @@ def _attention(
     q = fire(builder, f"{name}.q", layer.timing_codes, project("query", x))
     k = fire(builder, f"{name}.k", layer.timing_codes, project("key", context_codes))
     v = fire(builder, f"{name}.v", layer.value_codes, project("value", context_codes))
-    affinities = _distance_affinities(builder, name, layer.tau, q, k)
+    if isinstance(layer, DotProductAttention):
+        worth = layer.worth.double().repeat_interleave(layer.dim // layer.heads)
+        affinities = _dot_affinities(
+            builder, name, layer.heads, replace(q, step=worth / k.step), k, None
+        )
+    else:
+        affinities = _distance_affinities(builder, name, layer.tau, q, k)
     mixed = builder.add(
         graph.Attend,
         f"{name}.mixed",

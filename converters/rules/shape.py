@@ -32,6 +32,7 @@ from lapis_snn.converters.lowering.membranes import Membrane, Signal, as_membran
 from lapis_snn.converters.lowering.terms import Codes, Held, compact
 from lapis_snn.converters.rules.rule import Form, Shape, lowers, on_cpu, shape_after, unchanged
 from lapis_snn.nn import wiring
+from lapis_snn.nn.drop_path import DropPath
 
 
 @translates(
@@ -167,7 +168,7 @@ def _unchanged(node: Node, input: Node, *_: Any, **__: Any) -> Node:
 
 
 @lowers(
-    {nn.Identity: ""} | dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d), "p"),
+    {nn.Identity: ""} | dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath), "p"),
     gives=unchanged,
 )
 def _nothing(builder: Builder, name: str, layer: nn.Module, x: Signal) -> Signal:

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from lapis_snn.nn import (
     QuantizedLinear,
     Quantizer,
 )
+from lapis_snn.nn.attention import DotProductAttention
+from lapis_snn.nn.drop_path import DropPath
 from lapis_snn.nn.network import Layer, Network
 from lapis_snn.nn.signature import Signature
 from lapis_snn.nn.tokens import Projection
@@ -32,6 +35,7 @@ _LARGEST_GRID = 14
 _NARROWEST_STAGE = 16
 _BRANCH_GAIN = 0.3
 _ADD = Add()
+_ATTENTION = {"lapis": LapisAttention, "dot": DotProductAttention, "none": LapisAttention}
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Architecture:
     weight_bits: int
     normalize: str
     head: str
+    drop_path: float = 0.0
+    attention: str = "lapis"
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -62,9 +68,9 @@ class Architecture:
 class Block(nn.Module):
     """Attention and an MLP, each added to the residual stream ``[B, N, dim]``."""
 
-    def __init__(self, plan: Architecture) -> None:
+    def __init__(self, plan: Architecture, drop_path: float = 0.0) -> None:
         super().__init__()
-        self.attention = LapisAttention(
+        self.attention = _ATTENTION[plan.attention](
             plan.dim,
             plan.heads,
             window=plan.window,
@@ -82,10 +88,20 @@ class Block(nn.Module):
         # Nothing normalises the stream, so its growth with depth must start small.
         for last in (self.attention.output, contract):
             nn.init.constant_(last.norm.weight, _BRANCH_GAIN * math.sqrt(2 / plan.blocks))
+        if plan.attention == "none":
+            # It was built all the same, so that one seed gives every control the same weights.
+            del self.attention
+        self.drop_path = DropPath(drop_path) if drop_path else None
+
+    @property
+    def branches(self) -> list[str]:
+        return [name for name in ("attention", "mlp") if hasattr(self, name)]
 
     def forward(self, stream: Tensor) -> Tensor:
-        stream = stream + self.attention(stream)
-        return stream + self.mlp(stream)
+        for name in self.branches:
+            branch = getattr(self, name)(stream)
+            stream = stream + (self.drop_path(branch) if self.drop_path else branch)
+        return stream
 
 
 class LapisViT(Network[Layer]):
@@ -106,7 +122,9 @@ class LapisViT(Network[Layer]):
             flatten=Reshape((tokens, plan.dim)),
             position=Offset((tokens, plan.dim)),
         )
-        self.blocks = nn.Sequential(*(Block(plan) for _ in range(plan.blocks)))
+        last = plan.blocks - 1
+        rates = (plan.drop_path * (at / last if last else 1) for at in range(plan.blocks))
+        self.blocks = nn.Sequential(*(Block(plan, rate) for rate in rates))
         self.output_codes = Quantizer(plan.window)
         self.pool = Mean([1])
         self.head = _head(plan)
@@ -153,6 +171,11 @@ def lapis_vit(
     patch: int | None = None,
     normalize: str = "pow2",
     head: str = "linear",
+    depth: int | None = None,
+    dim: int | None = None,
+    heads: int | None = None,
+    drop_path: float = 0.0,
+    attention: str = "lapis",
 ) -> LapisViT:
     """Build a quantised Lapis vision transformer, ready to train and then to convert.
 
@@ -167,6 +190,12 @@ def lapis_vit(
             that gives at most 14 x 14 tokens.
         normalize: Of attention, ``"pow2"`` or ``"exact"``.
         head: ``"linear"``, or ``"laplex"`` for a `LaplexLinear`.
+        depth: The number of blocks, if it is not the size's.
+        dim: Likewise, the channels of a token. The MLP's width keeps its ratio to them.
+        heads: Likewise, the heads of attention, which must divide ``dim``.
+        drop_path: The share of samples for which training leaves out a branch of the last block.
+            It falls evenly to 0 in the first.
+        attention: ``"lapis"``, or a control: ``"dot"`` (softmax attention) or ``"none"``.
 
     >>> model = lapis_vit("tiny", image_size=32, channels=3, classes=10)
     >>> model(torch.rand(2, 3, 32, 32)).shape
@@ -176,6 +205,12 @@ def lapis_vit(
         raise ValueError(f"size must be one of {', '.join(SIZES)}; got {size!r}")
     if head not in ("linear", "laplex"):
         raise ValueError(f"head must be 'linear' or 'laplex', got {head!r}")
+    if attention not in tuple(_ATTENTION):
+        raise ValueError(f"attention must be one of {', '.join(_ATTENTION)}; got {attention!r}")
+    if not (isinstance(drop_path, Real) and 0 <= drop_path < 1):
+        raise ValueError(f"drop_path must be a share of at least 0 and below 1, got {drop_path!r}")
+    own_dim, own_depth, own_heads, own_hidden, stage_depth = SIZES[size]
+    dim = own_dim if dim is None else check_count("dim", dim)
     sides = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
     if len(sides) != 2:
         raise ValueError(f"image_size must be a side or (height, width), got {image_size!r}")
@@ -190,12 +225,18 @@ def lapis_vit(
         (height, width),
         check_count("channels", channels),
         check_count("classes", classes),
-        *SIZES[size],
+        dim,
+        own_depth if depth is None else check_count("depth", depth),
+        own_heads if heads is None else check_count("heads", heads),
+        dim * own_hidden // own_dim,
+        stage_depth,
         halvings,
         check_count("window", window),
         check_count("weight_bits", weight_bits),
         normalize,
         head,
+        float(drop_path),
+        attention,
     )
     return LapisViT(plan)
 
@@ -204,9 +245,11 @@ def _append(layers: list[Layer], name: str, module: nn.Module) -> None:
     """List what ``module`` does to the last layer's output, by the names that tracing gives."""
     last = layers[-1].name
     if type(module) is Block:
-        for branch, total in ("attention", "add"), ("mlp", "add_2"):
+        for branch, again in zip(module.branches, ("", "_2"), strict=False):
             _append(layers, f"{name}.{branch}", getattr(module, branch))
-            layers.append(Layer(f"{name}.{total}", _ADD, (last, layers[-1].name)))
+            if module.drop_path:
+                _append(layers, f"{name}.drop_path{again}", module.drop_path)
+            layers.append(Layer(f"{name}.add{again}", _ADD, (last, layers[-1].name)))
             last = layers[-1].name
     elif type(module) in (nn.Sequential, Projection) and name != "head":
         for key, child in module._modules.items():

@@ -1,4 +1,4 @@
-"""Lapis attention as a layer of a quantised network."""
+"""Lapis attention as a layer of a quantised network, and its control."""
 
 import math
 
@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.functional import lapis_attention
-from lapis_snn.nn.converted_attention import counting, join_heads, one_hot, split_heads
+from lapis_snn.nn.converted_attention import (
+    counting,
+    join_heads,
+    mix_by_product,
+    one_hot,
+    split_heads,
+)
 from lapis_snn.nn.quantizers import Quantizer
 from lapis_snn.nn.tokens import Projection
 from lapis_snn.nn.tokenwise import Tokenwise
@@ -113,3 +119,24 @@ class LapisAttention(Tokenwise, nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, heads={self.heads}, normalize={self.normalize!r}"
+
+
+class DotProductAttention(LapisAttention):
+    """The control for `LapisAttention`: the same layer, with a softmax of ``q . k``.
+
+    A score starts as ``q . k / sqrt(channels)`` in the values that the codes stand for, and
+    ``tau`` is a learned temperature.
+    """
+
+    @property
+    def worth(self) -> Tensor:
+        """For each head, the score that a product of 1 between codes stands for."""
+        width = self.dim // self.heads
+        return self.timing_codes.step**2 * self.window * math.sqrt(width) / 32 / self.tau
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        q, k = (x - self.timing_codes.zero_point for x in (q, k))
+        added = None if mask is None else torch.where(mask, 0.0, -math.inf).to(q.dtype)
+        return mix_by_product(
+            q * self.worth[:, None, None].to(q.dtype), k, v, self.normalize, added
+        )

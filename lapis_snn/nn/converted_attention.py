@@ -154,11 +154,16 @@ class DotAttention(ConvertedAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, added: Tensor | None) -> Tensor:
         q, k = (split_heads(x, self.heads) for x in (self.query_codes(q), self.key_codes(k)))
-        if self.normalize == "exact":
-            return nn.functional.scaled_dot_product_attention(q, k, v, added, scale=1.0)
-        weights = (q @ k.mT + (0 if added is None else added)).softmax(3)
-        # The largest affinity is 1, so the row's sum is the inverse of its largest weight.
-        return _by_power_of_two(weights, -weights.amax(3, keepdim=True).log()) @ v
+        return mix_by_product(q, k, v, self.normalize, added)
+
+
+def mix_by_product(q: Tensor, k: Tensor, v: Tensor, normalize: str, added: Tensor | None) -> Tensor:
+    """Softmax attention on the scores ``q . k + added``."""
+    if normalize == "exact":
+        return nn.functional.scaled_dot_product_attention(q, k, v, added, scale=1.0)
+    weights = (q @ k.mT + (0 if added is None else added)).softmax(3)
+    # The largest affinity is 1, so the row's sum is the inverse of its largest weight.
+    return _by_power_of_two(weights, -weights.amax(3, keepdim=True).log()) @ v
 
 
 def mix_by_distance(
