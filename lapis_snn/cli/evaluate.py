@@ -19,7 +19,7 @@ from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.common.files import as_path
 from lapis_snn.converters import freeze
 from lapis_snn.graph.runner import FrozenNetwork
-from lapis_snn.nn.uncert.ranking import SCORES
+from lapis_snn.nn.uncert.scores import SCORES
 from lapis_snn.training import evaluate
 from lapis_snn.training.evaluation import batches
 from lapis_snn.uncert import sweep

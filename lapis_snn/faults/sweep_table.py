@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lapis_snn.common.text import printable
-from lapis_snn.energy.table import aligned
+from lapis_snn.measure.table import aligned, change_in_points
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,8 +72,7 @@ class Sweep:
                 f"{100 * row.drop:g}%",
                 f"{100 * row.jitter:g}%",
                 f"{row.accuracy:.2%}",
-                f"{100 * (row.accuracy - self.faultless.accuracy):+.2f} +- {100 * row.error:.2f}"
-                * (row is not self.faultless),
+                change_in_points(row, self.faultless),
             )
             for row in (self.faultless, *self.rows)
         ]

@@ -12,8 +12,20 @@ from lapis_snn.graph.nodes.membrane import Narrow, Rectify, Sum
 from lapis_snn.graph.nodes.norm import Norm
 from lapis_snn.graph.nodes.pool import MaxPool, SumPool
 from lapis_snn.graph.nodes.product import Product
+from lapis_snn.graph.nodes.score import Score
 from lapis_snn.graph.nodes.shape import Concat, Pad, PadSpikes, Permute, Reshape, Take
 from lapis_snn.graph.nodes.text import Embed, Tokens
+from lapis_snn.graph.nodes.tokens import (
+    Gather,
+    Group,
+    Merge,
+    Scatter,
+    Select,
+    Sizes,
+    Stretch,
+    Unpadded,
+    Weigh,
+)
 from lapis_snn.graph.runner import IntegerNetwork, SpikingNetwork
 
 __all__ = ["IntegerNetwork", "SpikingNetwork"]

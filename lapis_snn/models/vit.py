@@ -1,5 +1,6 @@
 """The Lapis vision transformer: no layer norm, GELU or softmax, so all of it can spike."""
 
+import inspect
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, replace
@@ -137,6 +138,11 @@ class LapisViT(Network[Layer]):
 
     @property
     def own_layers(self) -> list[Layer]:
+        if "forward" not in inspect.unwrap(type(self).forward).__code__.co_names:
+            raise ValueError(
+                f"the layers of {type(self).__name__} are unknown, as it has a forward of its own; "
+                "let that call super().forward, or wrap a lapis_vit in your module"
+            )
         layers = [Layer("input", self.input, ())]
         for name in ("stem", "tokens", "blocks", "output_codes", "pool", "head"):
             _append(layers, name, getattr(self, name))

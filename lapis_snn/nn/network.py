@@ -37,6 +37,7 @@ class Network(nn.Module, Generic[Entry]):
         trained_on: Digests of the training samples, if known.
     """
 
+    _rewritten: tuple[list[Entry], list[Entry]]
     signature: Signature
     class_names: list[str] | None = None
     preprocessing: Any = None
@@ -45,7 +46,8 @@ class Network(nn.Module, Generic[Entry]):
     def __init__(self) -> None:
         super().__init__()
         self._layer_hooks: list[Callable[[Entry, Tensor], Tensor]] = []
-        self.rewrite(None)
+        self._pass: Callable[[list[Entry]], list[Entry]] | None = None
+        self._forget_rewritten()
         self.register_load_state_dict_post_hook(Network._forget_rewritten)
 
     @property
@@ -63,11 +65,12 @@ class Network(nn.Module, Generic[Entry]):
 
     def rewrite(self, layers_pass: Callable[[list[Entry]], list[Entry]] | None) -> None:
         """Run ``layers_pass(own_layers)`` from now on. It is redone when those are replaced."""
+        own = self.own_layers
+        self._rewritten = (own, layers_pass(own)) if layers_pass else ([], [])
         self._pass = layers_pass
-        self._forget_rewritten()
 
     def _forget_rewritten(self, *_: object) -> None:
-        self._rewritten: tuple[list[Entry], list[Entry]] = [], []
+        self._rewritten = [], []
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._forget_rewritten()

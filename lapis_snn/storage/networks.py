@@ -47,8 +47,8 @@ def save_with_notes(
     preprocessing: AnyPreprocessing | None = None,
 ) -> None:
     """`save`, with further keys in the description, which `load` passes over."""
+    description = notes | _describe(model)
     pruning, heads = describe_pruning(model)
-    description = notes | _describe(model) | pruning
     twin = model
     if description["kind"] not in _FROZEN:
         twin = _untrained(description).eval()
@@ -56,7 +56,7 @@ def save_with_notes(
     names = getattr(model, "class_names", None)
     description["class_names"] = None if names is None else _one_name_a_logit(names, twin)
     data, digests = describe_data(model, preprocessing)
-    container.write(path, description | data, model.state_dict() | heads | digests)
+    container.write(path, description | pruning | data, model.state_dict() | heads | digests)
 
 
 def load(path_or_name: PathLike) -> Any:

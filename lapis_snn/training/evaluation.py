@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from lapis_snn.datasets.split import Identity, Split
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.hosts.running import device_of
+from lapis_snn.measure.accuracy import Trial, main_result, run_trials
 from lapis_snn.training import processes
 
 
@@ -29,30 +30,23 @@ def evaluate(model: nn.Module, split: Split, *, workers: int = 0, progress: bool
     """
     if len(split) == 0:
         raise ValueError("there is no sample to evaluate")
-    device = device_of(model)
-    correct = torch.zeros((), dtype=torch.int64, device=device)
-    mine = range(processes.rank(), len(split), processes.count())
-    title, pin = "evaluate" * progress, device.type == "cuda"
+    mine, pin = (
+        range(processes.rank(), len(split), processes.count()),
+        device_of(model).type == "cuda",
+    )
     # A GPU idles on small batches, but an SNN holds every step of each.
     room = 8 if pin and not isinstance(model, SpikingNetwork) else 1
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            for batch in batches(split, mine, workers=workers, title=title, pin=pin, room=room):
-                x, labels = (part.to(device, non_blocking=pin) for part in batch)
-                logits = model(x)
-                check_logits(logits, len(x), split)
-                correct += ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).sum()
-    finally:
-        for module, training in modes:
-            module.training = training
-    return Score(processes.total(correct).item() / len(split), len(split))
+    loader = batches(split, mine, workers=workers, title="evaluate" * progress, pin=pin, room=room)
+    trial = Trial()
+    if mine:
+        run_trials(model, loader, [trial], lambda net, x: checked_logits(net(x), len(x), split))
+    correct = processes.total(torch.tensor(sum(trial.hits), device=device_of(model)))
+    return Score(correct.item() / len(split), len(split))
 
 
-def check_logits(logits: Any, samples: int, split: Split) -> None:
-    """Refuse an output that would broadcast against the labels, or that lacks one of them."""
-    classes = int(split.labels.max()) + 1
+def checked_logits(output: Any, samples: int, split: Split) -> Tensor:
+    """Refuse logits that would broadcast against the labels, or that lack one of them."""
+    logits, classes = main_result(output), int(split.labels.max()) + 1
     shape = list(logits.shape) if isinstance(logits, Tensor) else None
     if shape is None or len(shape) != 2 or shape[0] != samples or shape[1] < classes:
         raise ValueError(
@@ -60,6 +54,7 @@ def check_logits(logits: Any, samples: int, split: Split) -> None:
             f"samples need logits [{samples}, {classes}]; flatten its output, or give it a head "
             "for these classes"
         )
+    return logits
 
 
 class Loader(DataLoader[Any]):

@@ -28,7 +28,7 @@ from lapis_snn.training.divergence import Watch
 from lapis_snn.training.evaluation import (
     Loader,
     batches,
-    check_logits,
+    checked_logits,
     evaluate,
     progress_bar,
     take,
@@ -255,8 +255,7 @@ def _forward(model: nn.Module, x: Tensor, split: Split) -> tuple[Tensor, Tensor 
             "a batch of one sample leaves this model's batch norm a single value; "
             "use at least 2 samples and a batch size of at least 3, in each process and micro-batch"
         ) from error
-    check_logits(logits, len(x), split)
-    return logits, further
+    return checked_logits(logits, len(x), split), further
 
 
 def _loss(

@@ -1,5 +1,7 @@
 """Pruning and merging the tokens of a trained transformer, and measuring what that does."""
 
+from lapis_snn.nn.uncert.scores import TokenScore
+from lapis_snn.nn.uncert.tokens import Tokens
 from lapis_snn.uncert.apply import apply_uncert
 from lapis_snn.uncert.fitting import fit_heads
 from lapis_snn.uncert.handle import Handle, find_handle
@@ -12,6 +14,8 @@ __all__ = [
     "Choice",
     "Handle",
     "Sweep",
+    "TokenScore",
+    "Tokens",
     "apply_uncert",
     "find_handle",
     "fit_heads",

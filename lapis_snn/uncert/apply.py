@@ -2,21 +2,19 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.graph.runner import FrozenNetwork
-from lapis_snn.nn.network import QuantizedNetwork
-from lapis_snn.nn.uncert.heads import TokenHead
-from lapis_snn.nn.uncert.ranking import Ranking, Score
+from lapis_snn.hosts.neurons import neurons_of
+from lapis_snn.nn.network import Network
+from lapis_snn.nn.uncert.scores import Score
 from lapis_snn.nn.uncert.selection import check_grid
-from lapis_snn.uncert.find_blocks import Blocks
-from lapis_snn.uncert.graphs.handle import DetourHandle
+from lapis_snn.uncert.arguments import Blocks, Heads
+from lapis_snn.uncert.graph.handle import PassHandle
 from lapis_snn.uncert.handle import Handle, Keep, Settings, find_handle
-from lapis_snn.uncert.place_hooks import Heads, hook_blocks
+from lapis_snn.uncert.hosts.hooks import CODES
+from lapis_snn.uncert.hosts.place_hooks import hook_blocks
 
 logger = logging.getLogger("lapis_snn")
 
@@ -54,7 +52,8 @@ def apply_uncert(
             network that with the nearest spike times, and in a host's the nearest on the grid.
         score: ``"uncert"``, the classifier's uncertainty; its ``"mean"`` or ``"std"`` alone;
             ``"attention"``, from the class token or else from all; ``"difference"`` from the
-            neighbours in space and time; ``"firing_rate"``; ``"random"``; or a function of
+            neighbours in space and time; ``"firing_rate"``; ``"random"``; the name of
+            your own `TokenScore`; or a function of
             ``(tokens)`` or ``(tokens, logits)``, which turns ``[T, B, N, C]`` and
             ``[T, B, N, classes]`` into ``[B, N]``. The highest scores are kept.
         blocks: Modules, names or numbers, or ``"all"``. By default, the last half. A block that
@@ -66,6 +65,7 @@ def apply_uncert(
         restore: Whether the other tokens return to their places after each block. If not, they
             are gone, and each block keeps its share of what is left.
         grid: The rows and columns of N tokens. By default a square, if N is one, or a single row.
+            A one-spike network knows its own.
         seed: Of ``score="random"``; by default the last ``torch.manual_seed``.
         example: A batch for that run, where made-up images, frames or tokens do not fit.
 
@@ -80,40 +80,7 @@ def apply_uncert(
     >>> handle.remove()
     """
     seed = torch.initial_seed() if seed is None else seed
-    handle = put_on(
-        model, keep, mode, score, blocks, head, lam, restore, seed, layout, grid, example
-    )
-    logger.info("%s", repr(handle).partition("\n")[0])
-    for name, reason in handle.skipped.items():
-        logger.warning("Uncert left %s alone: %s", name, reason)
-    if handle._settings.ranking.needs_head and handle._unseen_by_head:
-        warnings.warn(
-            "this model's head has only ever read its class token, so its uncertainty about other "
-            'tokens means little; pass score="attention", or head=fit_heads(model, batches)',
-            UnseenTokensWarning,
-            stacklevel=2,
-        )
-    return handle
-
-
-def put_on(
-    model: nn.Module,
-    keep: Keep,
-    mode: str,
-    score: Score,
-    blocks: Blocks,
-    head: Heads,
-    lam: float,
-    restore: bool,
-    seed: int,
-    layout: str | None = None,
-    grid: tuple[int, int] | None = None,
-    example: Tensor | None = None,
-) -> Handle:
-    """`apply_uncert`, in silence."""
-    given: Any = head if isinstance(head, Mapping) else {}
-    fitted = {name: x for name, x in given.items() if isinstance(x, TokenHead)}
-    settings = Settings(keep, mode, bool(restore), Ranking(score, lam, seed), fitted)
+    settings = Settings(keep, mode, bool(restore), score, lam, seed)
     check_grid(grid)
     if example is not None and not isinstance(example, Tensor):
         raise ValueError(f"example must be one batch of inputs, got {type(example).__name__}")
@@ -124,12 +91,20 @@ def put_on(
             "Uncert is on this model already; set handle.keep, or call handle.remove() first. "
             "lapis_snn.uncert.find_handle(model) gives the handle"
         )
-    unaided = layout is None and grid is None and (head is None or 0 < len(fitted) == len(given))
-    if unaided and isinstance(model, QuantizedNetwork | FrozenNetwork):
-        return DetourHandle(model, settings, blocks)
-    if isinstance(model, FrozenNetwork):
-        raise ValueError(
-            "a frozen network has its own head, layout and grid; leave them out, or pass "
-            "head=fit_heads(model, batches)"
+    own = [path for path, part in model.named_modules() if isinstance(part, Network)]
+    handle: Handle
+    if len(own) == 1 and layout in (None, CODES) and not neurons_of(model):
+        handle = PassHandle(model, settings, blocks, head, own[0])
+    else:
+        handle = hook_blocks(model, settings, blocks, head, layout, grid, example)
+    logger.info("%s", repr(handle).partition("\n")[0])
+    for name, reason in handle.skipped.items():
+        logger.warning("Uncert left %s alone: %s", name, reason)
+    if settings.needs_head and handle._unseen_by_head:
+        warnings.warn(
+            "this model's head has only ever read its class token, so its uncertainty about other "
+            'tokens means little; pass score="attention", or head=fit_heads(model, batches)',
+            UnseenTokensWarning,
+            stacklevel=2,
         )
-    return hook_blocks(model, settings, blocks, head, layout, grid, example)
+    return handle

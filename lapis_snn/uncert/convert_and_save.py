@@ -6,74 +6,70 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lapis_snn.common.copies import Model, copy_of
-from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.nn.uncert.heads import TokenHead
-from lapis_snn.uncert.apply import put_on
-from lapis_snn.uncert.graphs.handle import DetourHandle
-from lapis_snn.uncert.handle import Handle, find_handle
+from lapis_snn.uncert.graph.handle import PassHandle
+from lapis_snn.uncert.handle import Settings, find_handle
 
-Network = TypeVar("Network", bound=FrozenNetwork)
+Form = TypeVar("Form", bound=nn.Module)
 
 _PREFIX = "uncert."
+_WAY_OUT = "call handle.remove() first (lapis_snn.uncert.find_handle(model) gives it)"
 
 
-def unpruned_copy(model: Model) -> tuple[Model, Callable[[Network], Network]]:
-    """A copy of ``model`` without Uncert, and what puts the same Uncert on its frozen form."""
+def unpruned_copy(model: Model) -> tuple[Model, Callable[[Form], Form]]:
+    """A copy of ``model`` without Uncert, and what puts the same Uncert on another form of it."""
     model = copy_of(model)
-    handle = _following(model, "a frozen network")
-    if handle is None:
-        return model, lambda network: network
-    handle.remove()
-
-    def prune(network: Network) -> Network:
-        DetourHandle(network, handle._settings, handle.blocks)
-        return network
-
-    return model, prune
+    arguments, heads = _arguments(model, "a frozen network")
+    if handle := find_handle(model):
+        handle.remove()
+    return model, lambda network: _prune(network, arguments, heads)
 
 
 def describe_pruning(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What a file holds of a model's Uncert: the arguments that put it on, and any fitted heads."""
-    handle = _following(model, "a file") if isinstance(model, nn.Module) else None
-    if handle is None:
-        return {}, {}
-    settings, ranking = handle._settings, handle._settings.ranking
-    if callable(ranking.score):
+    arguments, heads = _arguments(model, "a file")
+    if callable(arguments.get("score")):
         raise ValueError(
-            "a file holds no code, and so no score of your own; call handle.remove() first "
-            "(lapis_snn.uncert.find_handle(model) gives it), and apply_uncert again after load"
+            f"a file holds no code, and so no function as a score; {_WAY_OUT}, and apply_uncert "
+            "again after load"
         )
-    arguments = {"keep": handle.keep, "blocks": handle.blocks}
-    arguments |= {"mode": settings.mode, "restore": settings.restore}
-    arguments |= {"score": ranking.score, "lam": float(ranking.lam), "seed": int(ranking.seed)}
     tensors = {
         f"{_PREFIX}{name}.{part}": x
-        for name, head in settings.heads.items()
+        for name, head in heads.items()
         for part, x in head.state_dict().items()
     }
-    return {"uncert": arguments}, tensors
+    return {"uncert": arguments} if arguments else {}, tensors
 
 
-def take_pruning(
-    description: dict[str, Any], tensors: dict[str, Tensor]
-) -> Callable[[nn.Module], object]:
+def take_pruning(description: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[Form], Form]:
     """Take the heads out of a file's ``tensors``, and give what puts its Uncert on the model."""
-    if "uncert" not in description:
-        return lambda model: None
-    arguments = description["uncert"]
+    arguments = description.get("uncert", {})
     heads = {
         name: TokenHead(*(tensors.pop(f"{_PREFIX}{name}.{part}") for part in ("weight", "bias")))
-        for name in arguments["blocks"]
+        for name in arguments.get("blocks", ())
         if f"{_PREFIX}{name}.weight" in tensors
     }
-    return lambda model: put_on(model, **arguments, head=heads or None)
+    return lambda network: _prune(network, arguments, heads)
 
 
-def _following(model: nn.Module, target: str) -> Handle | None:
-    handle = find_handle(model)
-    if handle and not handle._follows:
+def _arguments(model: nn.Module, target: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings and the heads of the Uncert on a model; nothing, if there is none."""
+    if (handle := find_handle(model)) is None:
+        return {}, {}
+    given = handle._settings
+    heads = {name: given.heads[name] for name in handle.blocks if name in given.heads}
+    if not all(isinstance(head, TokenHead) for head in heads.values()):
         raise ValueError(
             f"{target} is scored by its own head, or by those of fit_heads, so this Uncert cannot "
-            "follow it; call handle.remove() first (lapis_snn.uncert.find_handle(model) gives it)"
+            f"follow it; {_WAY_OUT}"
         )
-    return handle
+    arguments = {"keep": handle.keep, "mode": given.mode, "restore": given.restore}
+    arguments |= {"score": given.score, "lam": float(given.lam), "seed": int(given.seed)}
+    return arguments | {"blocks": handle.blocks}, heads
+
+
+def _prune(network: Form, arguments: dict[str, Any], heads: dict[str, Any]) -> Form:
+    if arguments:
+        settings = Settings(**{key: x for key, x in arguments.items() if key != "blocks"})
+        PassHandle(network, settings, arguments["blocks"], heads)
+    return network

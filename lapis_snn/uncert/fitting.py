@@ -1,6 +1,5 @@
 """Heads that let Uncert score the tokens of any block."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor, nn
 
 from lapis_snn.common.batches import Batches
 from lapis_snn.hosts.running import Predict, evaluating, filled_batches, run_window
-from lapis_snn.measure.scoring import logits_of
+from lapis_snn.measure.accuracy import logits_of
 from lapis_snn.nn.uncert.heads import TokenHead
 from lapis_snn.uncert.apply import apply_uncert
-from lapis_snn.uncert.find_blocks import Blocks
+from lapis_snn.uncert.arguments import Blocks
 
 # How much a token's own error counts beside that of its sample's mean token.
 _OF_EACH_TOKEN = 0.1
@@ -50,8 +49,7 @@ def fit_heads(
     """
     with apply_uncert(model, 1, score="random", blocks=blocks, **options) as handle:
         sums, logits = {name: _Sums() for name in handle.blocks}, []
-        handle._change(replace(handle._settings, watch=lambda name, x: sums[name].add(x)))
-        with evaluating(model):
+        with handle._watching(lambda name, x: sums[name].add(x)), evaluating(model):
             for inputs in filled_batches(batches):
                 logits.append(logits_of(run_window(model, inputs, predict)))
     targets = torch.cat(logits).double()
@@ -76,6 +74,8 @@ class _Sums:
 
     def fit(self, targets: Tensor) -> TokenHead:
         means = torch.cat(self.means)
+        if len(means) != len(targets):
+            raise ValueError("the model must give one row of logits a sample; pass predict=")
         x, y = means - means.mean(0), targets - targets.mean(0)
         gram = x.T @ x + _OF_EACH_TOKEN * self.scatter
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean().clamp(min=1e-12))

@@ -3,25 +3,25 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.nn.uncert.heads import TokenHead
-from lapis_snn.nn.uncert.ranking import Ranking
+from lapis_snn.common.batches import Inputs
+from lapis_snn.hosts.running import evaluating, run_window
+from lapis_snn.nn.uncert.heads import Head
+from lapis_snn.nn.uncert.scores import Score, make_score
 from lapis_snn.nn.uncert.selection import check_keep, check_mode
 
 # A plain attribute: copies of a model get their own handle, and the state_dict gets nothing.
 _MARK = "_uncert"
 
-
 Keep = float | Sequence[float]
-
-
-class _ByBlock(dict[str, float]):
-    """Shares that have been checked."""
+#: For each block, its kept places ``[B, K]`` and the grid that they lie on.
+Kept = dict[str, tuple[Tensor, tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -29,45 +29,45 @@ class Settings:
     """What `apply_uncert` was told.
 
     Attributes:
-        keep: One share, or one for each block: at first in a row, and then by its name.
-        heads: Those that `fit_heads` made, by their blocks' names.
-        watch: Is shown each block's name, and what a fitted head would read there.
+        keep: As it was given; after `for_blocks` one share, or a dict of one for each block.
+        heads: The user's, by their blocks' names.
     """
 
     keep: Any
     mode: str
     restore: bool
-    ranking: Ranking
-    heads: Mapping[str, TokenHead] = field(default_factory=dict)
-    watch: Callable[[str, Tensor], None] | None = None
+    score: Score
+    lam: float
+    seed: int
+    heads: Mapping[str, Head] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if isinstance(self.keep, list | tuple):
-            object.__setattr__(self, "keep", tuple(map(check_keep, self.keep)))
-        elif not isinstance(self.keep, _ByBlock):
-            object.__setattr__(self, "keep", check_keep(self.keep))
+        make_score(self.score, self.lam, self.seed)
         check_mode(self.mode)
 
-    def for_blocks(self, names: Sequence[str]) -> "Settings":
-        """With a row of shares given to these blocks, and with their heads alone."""
-        keep, heads = self.keep, {x: self.heads[x] for x in names if x in self.heads}
-        if isinstance(keep, tuple):
-            if len(keep) != len(names):
-                raise ValueError(
-                    f"keep lists {len(keep)} shares for {len(names)} blocks; pass one, or one for "
-                    "each block"
-                )
-            keep = _ByBlock(zip(names, keep, strict=True))
-        return replace(self, keep=keep, heads=heads)
+    def for_blocks(self, names: Sequence[str], heads: Mapping[str, Head]) -> "Settings":
+        """With ``keep`` checked, and a row of shares given to these blocks."""
+        if not isinstance(self.keep, list | tuple):
+            return replace(self, keep=check_keep(self.keep), heads=heads)
+        if len(self.keep) != len(names):
+            raise ValueError(
+                f"keep lists {len(self.keep)} shares for {len(names)} blocks; pass one, or one for "
+                "each block"
+            )
+        shares = dict(zip(names, map(check_keep, self.keep), strict=True))
+        return replace(self, keep=shares, heads=heads)
 
     def keep_in(self, block: str) -> float:
-        return self.keep[block] if isinstance(self.keep, _ByBlock) else self.keep
+        return self.keep[block] if isinstance(self.keep, dict) else self.keep
 
-    def ranking_for(self, block: str) -> Ranking:
-        """Each block draws its own random numbers."""
-        if self.ranking.score != "random":
-            return self.ranking
-        return replace(self.ranking, seed=int(self.ranking.seed) + zlib.crc32(block.encode()))
+    def score_in(self, block: str) -> dict[str, Any]:
+        """The arguments of `make_score`. Each block draws its own random numbers."""
+        seed = int(self.seed) + zlib.crc32(block.encode())
+        return {"score": self.score, "lam": float(self.lam), "seed": seed}
+
+    @property
+    def needs_head(self) -> bool:
+        return make_score(self.score, self.lam, self.seed).reads == "logits"
 
 
 class Handle(ABC):
@@ -89,13 +89,15 @@ class Handle(ABC):
     def keep(self) -> Any:
         """The share of tokens that go through each block, or a tuple of them. It can be set."""
         keep = self._settings.keep
-        return tuple(keep[name] for name in self.blocks) if isinstance(keep, _ByBlock) else keep
+        return tuple(keep[name] for name in self.blocks) if isinstance(keep, dict) else keep
 
     @keep.setter
     def keep(self, keep: Keep) -> None:
-        self._change(replace(self._settings, keep=keep).for_blocks(self.blocks))
+        self._change(
+            replace(self._settings, keep=keep).for_blocks(self.blocks, self._settings.heads)
+        )
 
-    def kept(self, inputs: Tensor) -> dict[str, Tensor]:
+    def kept(self, inputs: Inputs) -> dict[str, Tensor]:
         """Run the model on a batch, and tell which tokens went through each block.
 
         The model runs in evaluation mode, and its neurons are reset before and after.
@@ -106,7 +108,9 @@ class Handle(ABC):
         """
         self._check_applied()
         masks = {}
-        for name, (places, grid) in self._trace(inputs).items():
+        with evaluating(self._model):
+            kept = self._kept(lambda: run_window(self._model, inputs, None))
+        for name, (places, grid) in kept.items():
             none = places.new_zeros(len(places), grid[0] * grid[1], dtype=torch.bool)
             masks[name] = none.scatter(1, places, True).unflatten(1, grid)
         return masks
@@ -149,14 +153,9 @@ class Handle(ABC):
             raise ValueError("this handle has been removed; call apply_uncert for a new one")
 
     @property
-    @abstractmethod
-    def _follows(self) -> bool:
-        """Whether its settings and blocks say all that a frozen form or a file needs."""
-
-    @property
-    def _unseen_by_head(self) -> list[str]:
-        """The blocks that are scored by a head which has only ever read a class token."""
-        return []
+    def _unseen_by_head(self) -> bool:
+        """Whether a block is scored by a head which has only ever read a class token."""
+        return False
 
     @abstractmethod
     def _update(self) -> None:
@@ -166,8 +165,11 @@ class Handle(ABC):
     def _detach(self) -> None: ...
 
     @abstractmethod
-    def _trace(self, inputs: Tensor) -> dict[str, tuple[Tensor, tuple[int, int]]]:
-        """Each block's kept places ``[B, K]``, and the grid that they lie on."""
+    def _watching(self, note: Callable[[str, Tensor], None]) -> AbstractContextManager[None]:
+        """Meanwhile ``note`` gets each block's name, and what a fitted head would read there."""
+
+    @abstractmethod
+    def _kept(self, run: Callable[[], object]) -> Kept: ...
 
 
 def find_handle(model: nn.Module) -> Handle | None:

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.common.batches import Batches, count_samples, take_samples
-from lapis_snn.hosts.running import Predict, evaluating, filled_batches, run_window, to_model_device
-from lapis_snn.measure.scoring import logits_of
-from lapis_snn.nn.uncert.ranking import Score
+from lapis_snn.common.batches import Batches
+from lapis_snn.hosts.running import Predict, evaluating, filled_batches, run_window
+from lapis_snn.measure.accuracy import listed, logits_of
+from lapis_snn.nn.uncert.scores import Score
 from lapis_snn.uncert.apply import UnseenTokensWarning, apply_uncert
-from lapis_snn.uncert.count_operations import count_operations, unit_of
-from lapis_snn.uncert.graphs.steps import Listed
+from lapis_snn.uncert.count_operations import count_operations
 
 _SCORES = ("attention", "difference", "uncert", "firing_rate")
 # Where the first reduced block lies, as a share of the depth.
@@ -109,11 +108,7 @@ def search(
         )
     if "keep" in options:
         raise ValueError("search chooses keep; leave it out")
-    listed = [score] if isinstance(score, str) or callable(score) else score
-    scores, modes = (
-        list(_SCORES if listed is None else listed),
-        [mode] if isinstance(mode, str) else list(mode),
-    )
+    scores, modes = listed(_SCORES if score is None else score), listed(mode)
     restores = [options.pop("restore")] if "restore" in options else [False, True]
     blocks = options.pop("blocks", None)
     with apply_uncert(
@@ -167,7 +162,7 @@ class _Trials:
         self.failed: dict[_Plan, str] = {}
         self.expected = self._log_probabilities()
         self.samples = len(self._run(batches[0]))
-        self.whole = self._operations()
+        self.whole, self.unit = self._operations()
 
     def attempt(self, plans: Iterable[_Plan]) -> bool:
         """Try each plan that is new, and tell whether any so far has met the budget."""
@@ -194,7 +189,7 @@ class _Trials:
 
             def operations_at(share: float) -> float:
                 handle.keep = keep(share)
-                return self._operations() / self.whole
+                return self._operations()[0] / self.whole
 
             share, operations = self._largest_within_budget(operations_at)
             handle.keep = own["keep"] = keep(share)
@@ -209,7 +204,7 @@ class _Trials:
         low, high = (0.0, cost(0.0)), (1.0, 1.0)
         if low[1] > self.budget:
             raise ValueError(
-                f"{low[1]:.0%} of the {unit_of(self.model)} remain even with the fewest tokens; "
+                f"{low[1]:.0%} of the {self.unit} remain even with the fewest tokens; "
                 "allow more, or more blocks"
             )
         latest = low, high
@@ -235,12 +230,6 @@ class _Trials:
             )
         return logits.log_softmax(1)
 
-    def _operations(self) -> float:
+    def _operations(self) -> tuple[float, str]:
         """Spikes vary little from sample to sample, and a search counts over 100 times."""
-        inputs = self.batches[0]
-        if isinstance(self.model, Listed):
-            inputs = take_samples(inputs, slice(1))
-            return count_operations(self.model, self._run, inputs, count_samples(inputs))
-        return count_operations(
-            self.model, self._run, to_model_device(self.model, inputs), self.samples
-        )
+        return count_operations(self.model, self.batches[0], self.samples, self.predict, most=1)

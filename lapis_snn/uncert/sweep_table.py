@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lapis_snn.common.text import printable
-from lapis_snn.energy.table import aligned
+from lapis_snn.measure.table import aligned, change_in_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,13 +95,12 @@ class Sweep:
 
     def _cells(self, row: Row) -> tuple[str, ...]:
         whole = self.unpruned
-        change = f"{100 * (row.accuracy - whole.accuracy):+.2f} +- {100 * row.error:.2f}"
         seeds = f"{100 * min(row.by_seed):.2f}..{100 * max(row.by_seed):.2f}"
         return (
-            printable(row.score),
+            row.score,
             f"{row.keep:.3g}",
             f"{row.accuracy:.2%}",
-            "" if row is whole else change,
+            change_in_points(row, whole),
             seeds if len(row.by_seed) > 1 else "",
             f"{row.operations:,.0f}",
             f"{1 - row.operations / whole.operations:.1%}" if whole.operations else "",

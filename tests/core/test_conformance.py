@@ -10,6 +10,7 @@ from lapis_snn.graph.nodes.shape import Move
 from lapis_snn.nn.signature import Signature
 from tests.core import signed_oracles  # noqa: F401
 from tests.core.oracles import CASES, WINDOW, affinity, exact, ints
+from tests.core.token_oracles import TOKEN_ORACLES
 
 each_case = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
 
@@ -74,7 +75,7 @@ def check(case, tmp_path):
 
 def test_every_node_type_has_an_oracle():
     ours = {x for x in graph.NODE_TYPES if x.__module__.startswith("lapis_snn.")}
-    assert {make().node_type for make in CASES} == ours
+    assert {make().node_type for make in CASES} | set(TOKEN_ORACLES) == ours
 
 
 @each_case

@@ -16,13 +16,17 @@ SMALL = {
         "depths": (2, 1),
         "num_heads": (2, 2),
     },
+    "vit_tiny_patch16_224": {"img_size": 32, "patch_size": 8, "embed_dim": 12, "depth": 2},
 }
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_a_model_of_timm_converts(name):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in SMALL), ("swin_tiny_patch4_window7_224", {"attention": "dot"})],
+)
+def test_a_model_of_timm_converts(name, options):
     model = need("timm").create_model(name, num_classes=10, **SMALL[name])
-    assert_converts(model, torch.randn(16, 3, 32, 32), 0.1, attention="dot")
+    assert_converts(model, torch.randn(16, 3, 32, 32), 0.1, **options)
 
 
 def test_torchvisions_stochastic_depth_and_excitation_convert():

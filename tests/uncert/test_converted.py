@@ -20,6 +20,7 @@ every_way = pytest.mark.parametrize(
     ("mode", "restore"), [("prune", True), ("prune", False), ("merge", True), ("merge", False)]
 )
 DIM, PATCHES = 16, 12
+SPARSE = (("signed", True), ("sparsity", 0.2))
 
 
 class Transformer(nn.Module):
@@ -57,12 +58,12 @@ class Transformer(nn.Module):
 
 
 @functools.cache
-def converted(attention="lapis", normalize="exact", **options):
+def converted(attention="lapis", normalize="exact", coding=(), **options):
     torch.manual_seed(0)
     model, x = Transformer(**options).eval(), torch.randn(24, 2, 6, 8)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        qnn = quantize(model, [x], 127, attention=attention, normalize=normalize)
+        qnn = quantize(model, [x], 127, attention=attention, normalize=normalize, **dict(coding))
     return model, qnn.requires_grad_(False), x[:6]
 
 
@@ -114,6 +115,8 @@ def test_pruning_does_what_the_float_model_does_with_those_tokens(options, resto
         ("attention", {"attention": "dot", "ending": "mean", "special": 0}),
         ("difference", {"attention": "dot", "ending": "last", "norm_first": False}),
         ("uncert", {"attention": "dot", "ending": "mean", "special": 0}),
+        ("attention", {"coding": SPARSE}),
+        ("uncert", {"coding": SPARSE, "ending": "mean", "special": 0}),
     ],
 )
 def test_the_snn_equals_the_integer_network_whose_scores_are_integers(
@@ -199,8 +202,8 @@ def test_a_head_that_saw_only_the_class_token_warns_and_a_fitted_one_does_not(fo
         warnings.simplefilter("error")
         kept = apply_uncert(network, 0.5, head=heads, blocks=0).kept(x)["d.0"]
     name = next(x for x in qnn.names if x.startswith("d.0") and x.endswith(".codes"))
-    codes = qnn[name].codes(outputs(qnn, x)[name])[:, 3:]
-    scores = formula.scores(heads["d.0"](formula.views(codes, 127)))
+    z = qnn[name].codes(outputs(qnn, x)[name])[:, 3:] - qnn[name].coding.silent
+    scores = formula.scores(heads["d.0"](formula.views(z, 127) - formula.views(-z, 127)))
     lowest_kept = scores.where(kept.flatten(1), 9).amin(1)
     assert (lowest_kept > scores.where(~kept.flatten(1), 0).amax(1) - 0.005).all()
 
@@ -232,9 +235,24 @@ def test_a_fitted_head_predicts_the_models_logits_on_new_samples():
     _, qnn, _ = converted("dot", ending="mean", special=0)
     heads, x = fit_heads(qnn, torch.randn(400, 2, 6, 8).split(100)), torch.randn(100, 2, 6, 8)
     name = next(x for x in qnn.names if x.startswith("d.2") and x.endswith(".codes"))
-    predicted = heads["d.2"](qnn[name].codes(outputs(qnn, x)[name]).mean(1))
+    predicted = heads["d.2"](
+        qnn[name].codes(outputs(qnn, x)[name]).mean(1) - qnn[name].coding.silent
+    )
     assert error(predicted - qnn(x).mean(0), qnn(x) - qnn(x).mean(0)) < 0.6
     assert find_handle(qnn) is None
+
+
+@every_form
+def test_a_head_reads_on_and_off_spikes_as_they_arrive(form):
+    _, qnn, x = converted(coding=SPARSE, ending="mean", special=0)
+    heads = fit_heads(qnn, [x])
+    name = next(x for x in qnn.names if x.startswith("d.0") and x.endswith(".codes"))
+    z = qnn[name].codes(outputs(qnn, x)[name]) - 127
+    assert z.min() < 0 < z.max()
+    arrived = formula.views(z, 127) - formula.views(-z, 127)
+    scores = formula.scores(heads["d.0"](arrived))
+    kept = apply_uncert(FORMS[form](qnn), 0.5, head=heads, blocks=0).kept(x)["d.0"].flatten(1)
+    assert (scores.where(kept, 9).amin(1) > scores.where(~kept, 0).amax(1) - 0.002).all()
 
 
 @every_form
@@ -274,21 +292,35 @@ def test_a_merged_snn_takes_less_energy_and_runs_exactly_in_a_host():
     assert torch.equal(logits, snn(x[:1]))
 
 
-def test_the_search_meets_its_budget_and_reports_what_its_choice_loses():
+@pytest.mark.parametrize("budget", [0.85, 0.6])
+def test_the_search_meets_its_budget_by_a_count_from_the_layers_sizes(budget):
+    qnn, x = formula.small_qnn()
+    choice = search(qnn, [x], budget, score="difference", mode="prune", restore=True)
+    with apply_uncert(qnn, **choice.options) as handle:
+        kept = {name: int(mask[0].sum()) for name, mask in handle.kept(x).items()}
+
+    def macs(*tokens):
+        stem_and_head = 48 * 9 * 64 + 12 * 9 * 64**2 + 64 * 10
+        return stem_and_head + sum(n * 8 * 64**2 + 2 * n**2 * 64 for n in tokens)
+
+    share = macs(kept.get("blocks.0", 12), kept.get("blocks.1", 12)) / macs(12, 12)
+    assert budget - 0.07 < share <= budget and choice.operations == pytest.approx(share)
+
+
+def test_the_search_reports_what_its_choice_loses():
     _, qnn, x = converted(special=3)
     network = freeze(qnn)
 
-    def operations():
-        return sum(energy.estimate(network, [x[:1]]).total.operations.values())
+    def synaptic_additions():
+        spikes = to_snn(network).record(x[:1])
+        layers = (node for node in network if node.role == "linear")
+        return sum(spikes[node.inputs[0]].abs().sum() * len(node.weight) for node in layers)
 
-    whole, expected = operations(), network(x).softmax(1)
+    whole, expected = synaptic_additions(), network(x).softmax(1)
     choice = search(network, [x], 0.7, score=["attention", "random"], restore=False, seed=0)
     assert find_handle(network) is None
     with apply_uncert(network, **choice.options):
-        assert (
-            0.6 < operations() / whole == pytest.approx(choice.operations)
-            and choice.operations <= 0.7
-        )
+        assert 0.6 < choice.operations <= 0.7 and 0.5 < synaptic_additions() / whole < 0.75
         lost = nn.functional.kl_div(network(x).log_softmax(1), expected, reduction="batchmean")
     assert choice.divergence == pytest.approx(lost.item(), abs=1e-5)
     narrower = search(
@@ -328,7 +360,7 @@ def test_the_class_and_register_tokens_of_real_architectures_stay(make, special)
     model, x = make().eval(), torch.randn(8, 3, 32, 32)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        qnn = quantize(model, [x], 63, attention="dot")
+        qnn = quantize(model, [x], 63)
     for mode, restore in ("prune", False), ("merge", False), ("merge", True):
         options = {"mode": mode, "restore": restore, "score": "attention", "blocks": "all"}
         with apply_uncert(qnn, 0.5, **options) as handle:

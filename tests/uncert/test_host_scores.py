@@ -1,12 +1,14 @@
 """The scores that read a block's attention or a token's neighbours, and fitted heads, in hosts."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from lapis_snn import apply_uncert
 from lapis_snn.nn import UncertSelector
-from lapis_snn.nn.uncert.difference import Sites, difference
+from lapis_snn.nn.uncert.difference import Difference
 from lapis_snn.uncert import find_handle, fit_heads, search
 from tests.support import need
 from tests.uncert import formula
@@ -45,7 +47,9 @@ def by_formula(states, changes, places, columns):
 def test_difference_adds_the_shares_of_space_and_of_time(places, dtype):
     states = torch.randint(256, (2, 1, len(places), 9)).to(dtype)
     changes = torch.randint(1, 9, (1, len(places)))
-    found = difference(states, changes, Sites(torch.tensor([places]), (3, 4)))[0]
+    tokens = SimpleNamespace(states=lambda: states, changes=lambda: changes, grid=(3, 4))
+    tokens.places = torch.tensor([places])
+    found = Difference(0, 0).rank(tokens)[0]
     assert found.is_floating_point() == dtype.is_floating_point
     if len(places) > 1:
         expected = by_formula(states[:, 0], changes[0], places, 4)

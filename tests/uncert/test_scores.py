@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lapis_snn.functional import uncert_scores
-from lapis_snn.uncert import evidence_kernels
-from lapis_snn.uncert.graphs.integer_uncertainty import of_each_step
+from lapis_snn.ops.uncert.cpu import running_evidence
+from lapis_snn.ops.uncert.reference import of_each_step
 from tests.uncert import formula
 
 
@@ -73,7 +73,7 @@ def test_the_kernels_follow_the_formula_in_floats_and_in_integers(window, classe
     sums, times = formula.views(codes, window) @ weights, (window - codes).to(torch.uint8)
     expected = torch.logaddexp(sums * scale + bias, torch.zeros(())).sum(2)
 
-    running = evidence_kernels.running_evidence(times, weights * scale, bias, window)
+    running = running_evidence(times, weights * scale, bias, window)
     torch.testing.assert_close(running.double(), expected, rtol=1e-4, atol=1e-4 * classes)
     head = weights.T.to(torch.int8), scale, bias
     by_events, by_steps = (of_each_step(times, window, *head, way) for way in (True, False))
@@ -85,5 +85,5 @@ def test_the_kernels_follow_the_formula_in_floats_and_in_integers(window, classe
 def test_the_kernel_takes_very_large_logits():
     weights = torch.tensor([[1e30, -1e30], [-1e30, -200]])
     times = torch.tensor([[0, 1], [1, 0]], dtype=torch.uint8)
-    evidence = evidence_kernels.running_evidence(times, weights, torch.zeros(2), 1)
+    evidence = running_evidence(times, weights, torch.zeros(2), 1)
     assert evidence[0].tolist() == pytest.approx([1e30, 0])

@@ -27,11 +27,12 @@ class TokenHead(nn.Linear):
         return nn.functional.linear(tokens, self.weight.to(tokens), self.bias.to(tokens))
 
 
-def check_head(head: object) -> None:
+def check_head(head: object) -> Head:
     if not callable(head):
         raise ValueError(
             f"head must be the model's classifier, such as model.head; got {type(head).__name__}"
         )
+    return head
 
 
 def head_width(head: Head | None) -> int | None:

@@ -1,7 +1,7 @@
 """Choosing tokens by their scores, taking them out of ``[T, B, N, C]``, and putting them back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import torch
@@ -41,6 +41,11 @@ def top_tokens(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :count].sort(1).values
 
 
+def without_fixed(x: Tensor, fixed: Sequence[int]) -> Tensor:
+    """Tokens ``[B, N, ...]`` without so many at each end, such as a class token."""
+    return x[:, fixed[0] : x.shape[1] - fixed[1]]
+
+
 def take(tokens: Tensor, indices: Tensor) -> Tensor:
     """The tokens at ``indices`` ``[B, K]``, with their channels where they were in memory."""
     if tokens.stride(3) != 1:
@@ -76,7 +81,7 @@ def check_grid(grid: tuple[int, int] | None) -> None:
         raise ValueError(f"grid must be (rows, columns), got {grid!r}")
 
 
-def nearest_kept(places: Tensor, indices: Tensor, columns: int) -> Tensor:
+def nearest_on_grid(places: Tensor, indices: Tensor, columns: int) -> Tensor:
     """For each token, which of the kept ones lies nearest; a tie goes to the first.
 
     Args:
@@ -93,10 +98,10 @@ def nearest_kept(places: Tensor, indices: Tensor, columns: int) -> Tensor:
 
 
 @torch.no_grad()
-def likest_kept(
+def nearest_in_time(
     codes: Tensor,
     indices: Tensor,
-    fixed: tuple[int, int] = (0, 0),
+    fixed: Sequence[int],
     distances: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """For each token, which of the kept ones has the nearest codes; a tie goes to the first.
@@ -107,7 +112,7 @@ def likest_kept(
         fixed: So many kept ones at each end, such as a class token, take in no other.
     """
     codes = codes.nan_to_num(0).to(torch.uint8)
-    open_ones = take(codes[None], indices[:, fixed[0] : indices.shape[1] - fixed[1]])[0]
+    open_ones = take(codes[None], without_fixed(indices, fixed))[0]
     distances = distances or form_for(codes).distances
     queries = max(1, _PAIRS_AT_ONCE // max(1, len(codes) * open_ones.shape[1]))
     nearest = [distances(some, open_ones).min(2).indices for some in codes.split(queries, 1)]

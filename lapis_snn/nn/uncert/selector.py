@@ -5,10 +5,9 @@ from torch import Tensor, nn
 
 from lapis_snn.nn.layouts import check_layout, find_layout, from_tokens, to_tokens
 from lapis_snn.nn.uncert import selection
-from lapis_snn.nn.uncert.difference import Sites
 from lapis_snn.nn.uncert.heads import Head, check_head, head_width, wrong_width
-from lapis_snn.nn.uncert.ranking import Ranking, Score
-from lapis_snn.nn.uncert.spike_trains import SpikeTrains
+from lapis_snn.nn.uncert.scores import Score, make_score
+from lapis_snn.nn.uncert.tokens import Tokens
 
 
 class UncertSelector(nn.Module):
@@ -56,7 +55,7 @@ class UncertSelector(nn.Module):
         self.head, self.keep, self.mode, self.layout, self.grid = head, keep, mode, layout, grid
         self.score, self.lam = score, lam
         self.seed = torch.initial_seed() if seed is None else seed
-        Ranking(score, lam, self.seed)
+        make_score(score, lam, self.seed)
 
     @property
     def keep(self) -> float:
@@ -71,14 +70,15 @@ class UncertSelector(nn.Module):
         tokens = to_tokens(x, window_layout(x, self.layout, head_width(self.head)))
         grid = selection.find_grid(tokens.shape[2], self._grid_of(x))
         places = torch.arange(tokens.shape[2], device=x.device).expand(tokens.shape[1], -1)
-        ranking = Ranking(self.score, self.lam, self.seed)
-        scores = ranking(SpikeTrains(tokens, self.head), Sites(places, grid))
+        scores = make_score(self.score, self.lam, self.seed)(
+            Tokens(tokens, self.head, places, grid)
+        )
         count = selection.kept_count(self.keep, tokens.shape[2])
         indices = selection.top_tokens(scores, count)
         if self.mode == "prune":
             kept = selection.take(tokens, indices)
         else:
-            groups = selection.nearest_kept(places, indices, grid[1])
+            groups = selection.nearest_on_grid(places, indices, grid[1])
             kept = selection.merge(tokens, scores, groups, count)
         return as_column(kept, self.layout), indices
 

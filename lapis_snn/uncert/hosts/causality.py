@@ -7,7 +7,7 @@ from lapis_snn.hosts.neurons import spikes_of
 from lapis_snn.hosts.running import isolated_eval
 from lapis_snn.hosts.trials import noise, successful_trials
 from lapis_snn.nn.layouts import from_tokens, to_tokens
-from lapis_snn.nn.uncert.ranking import Ranking
+from lapis_snn.nn.uncert.scores import Score
 
 # So strong an input makes a block's neurons fire, however it has been trained.
 _GAIN = 8.0
@@ -15,11 +15,11 @@ _GAIN = 8.0
 _ENOUGH_TOKENS = 10
 
 
-def check_not_causal(name: str, block: nn.Module, ranking: Ranking) -> None:
+def check_not_causal(name: str, block: nn.Module, score: Score) -> None:
     is_causal_in_time = any(
         getattr(getattr(part, "lapis", None), "causal", False) for part in block.modules()
     )
-    if is_causal_in_time and ranking.score != "random":
+    if is_causal_in_time and score != "random":
         raise ValueError(
             f"the attention in {name} is causal, but Uncert ranks tokens by their whole window, so "
             'a step would depend on later ones; use causal=False, or score="random"'

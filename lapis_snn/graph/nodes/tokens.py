@@ -1,27 +1,40 @@
 """Nodes that choose, move and merge tokens. They also serve as a QNN's layers, on floats."""
 
-import math
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from lapis_snn.graph import Linear, Skip, Sum
-from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
+from lapis_snn.graph.cost import Activity, Cost, Work, signed_bits
 from lapis_snn.graph.node import Node, Wire
 from lapis_snn.graph.nodes.attention import LARGEST_AFFINITY
 from lapis_snn.graph.nodes.shape import Move
 from lapis_snn.nn.uncert import selection
-from lapis_snn.uncert.graphs.blocks import Fixed
 
 
-class Select(Wire, saved=False):
-    """The places of the fixed tokens, and of the others that have the highest scores."""
+class Unpadded(Move):
+    """1 for each token that is not ``padding``. As in attention, a sample without any has all."""
 
-    fixed: Fixed
+    padding: int
 
-    def on_codes(self, scores: Tensor) -> Tensor:
+    def on_codes(self, tokens: Tensor) -> Tensor:
+        real = tokens != self.padding
+        return (real | ~real.any(1, keepdim=True)).long()
+
+
+class Select(Wire):
+    """The places of the ``fixed`` tokens at each end, and of the others with the highest scores.
+
+    Padding comes last, if a second input tells it.
+    """
+
+    fixed: list[int]
+
+    def on_codes(self, scores: Tensor, real: Tensor | None = None) -> Tensor:
         (before, after), patches = self.fixed, scores.shape[1]
+        if real is not None:
+            lowest = scores.amin(1, keepdim=True) - 1
+            scores = scores.where(selection.without_fixed(real, self.fixed) > 0, lowest)
         chosen = selection.top_tokens(scores, self.shape[0] - before - after) + before
         every = torch.arange(before + patches + after, device=scores.device).expand(len(scores), -1)
         return torch.cat([every[:, :before], chosen, every[:, before + patches :]], 1)
@@ -31,40 +44,40 @@ class Select(Wire, saved=False):
         return Cost([Work("comparison", tokens * (tokens - 1).bit_length(), 32)])
 
 
-class Gather(Move, saved=False):
+class Gather(Move):
     """The tokens at some places. A place may come more than once."""
 
     def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
         return x.flatten(0, 1)[selection.in_batch(places, x.shape[1])].unflatten(0, places.shape)
 
 
-class Scatter(Move, saved=False):
+class Scatter(Move):
     """What a branch gives its tokens, in their places. The others get nothing."""
 
     def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
         return selection.put(x.new_zeros(1, len(x), *self.shape), places, x[None])[0]
 
 
-class Group(Node, saved=False):
+class Group(Node):
     """For each token, which of the kept ones has the nearest spike times."""
 
-    fixed: Fixed
+    fixed: list[int]
 
     def on_codes(self, codes: Tensor, kept: Tensor) -> Tensor:
-        return selection.likest_kept(codes, kept, self.fixed)
+        return selection.nearest_in_time(codes, kept, self.fixed)
 
     def on_spikes(self, neurons: ModuleType, times: Tensor, kept: Tensor) -> Tensor:
         def apart(first: Tensor, second: Tensor) -> Tensor:
-            return neurons.distances(first, second, self.window)
+            return neurons.distances(first, second, *self.coding)
 
-        return selection.likest_kept(times, kept, self.fixed, apart)
+        return selection.nearest_in_time(times, kept, self.fixed, apart)
 
     def cost(self, *inputs: Activity) -> Cost:
         (tokens, channels), (kept,) = (x.node.shape for x in inputs)
-        pairs, bits = tokens * kept, (channels * self.window).bit_length()
+        pairs, bits = tokens * kept, (channels * self.coding.top).bit_length()
         return Cost(
             [
-                Work("distance", 2 * pairs * channels, signed_bits(self.window)),
+                Work("distance", 2 * pairs * channels, signed_bits(self.coding.top)),
                 Work("distance", pairs * channels, bits),
                 Work("comparison", pairs, bits),
             ],
@@ -73,7 +86,7 @@ class Group(Node, saved=False):
         )
 
 
-class Sizes(Wire, saved=False):
+class Sizes(Wire):
     """How many of the first tokens each group holds."""
 
     def on_codes(self, groups: Tensor, sizes: Tensor | None = None) -> Tensor:
@@ -83,7 +96,7 @@ class Sizes(Wire, saved=False):
         return Cost([Work("membrane", inputs[0].node.neurons, signed_bits(self.bound))])
 
 
-class Merge(Node, saved=False):
+class Merge(Node):
     """Each group's mean, in which a token counts for all that it holds. Integers are rounded."""
 
     def on_codes(self, x: Tensor, groups: Tensor, sizes: Tensor | None = None) -> Tensor:
@@ -94,13 +107,13 @@ class Merge(Node, saved=False):
         totals.index_add_(
             0, selection.in_batch(groups, count), (x * sizes[..., None]).flatten(0, 1)
         )
-        held = selection.group_sizes(groups, sizes, count).view(-1, 1)
+        held = selection.group_sizes(groups, sizes, count).clamp(min=1).view(-1, 1)
         return ((totals + held // 2) // held).unflatten(0, (len(x), count)).to(x.dtype)
 
     def on_spikes(self, neurons: ModuleType, x: Tensor, *others: Tensor) -> Tensor:
         if self.kind != "spikes":
             return self.on_codes(x, *others)
-        return self.window - self.on_codes(self.window - x, *others)
+        return self.coding.times(self.on_codes(self.coding.codes(x), *others))
 
     def cost(self, *inputs: Activity) -> Cost:
         values, bits = inputs[0].node.neurons, signed_bits(self.bound * inputs[0].node.shape[0])
@@ -110,11 +123,13 @@ class Merge(Node, saved=False):
         )
 
 
-class Weigh(Wire, saved=False):
-    """Affinities times the sizes of their keys. Each row is halved until it fits 15 bits again."""
+class Weigh(Wire):
+    """Affinities times the sizes of their keys. Integer rows are halved until they fit 15 bits."""
 
     def on_codes(self, affinities: Tensor, sizes: Tensor) -> Tensor:
         weighed = affinities * sizes.int()[:, None, None]
+        if weighed.is_floating_point():
+            return weighed
         octaves = (LARGEST_AFFINITY + 1) << torch.arange(16, device=sizes.device)
         shifts = torch.bucketize(weighed.amax(3, keepdim=True), octaves, right=True, out_int32=True)
         return weighed.bitwise_right_shift_(shifts).short()
@@ -130,40 +145,15 @@ class Weigh(Wire, saved=False):
         )
 
 
-class Stretch(Wire, saved=False):
-    """A sum over ``kept`` tokens, as if it were over ``tokens``.
-
-    Attributes:
-        source: The synapses that the sum has passed, if any. Their bias is left as it is.
-    """
+class Stretch(Wire):
+    """A sum over ``kept`` tokens, as if it were over ``tokens``. Its ``bias`` stays as it is."""
 
     tokens: int
     kept: int
-    source: Linear | Skip | None
+    bias: Tensor | int
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        bias = 0 if self.source is None else self.source.bias
-        return ((membrane - bias) * self.tokens + self.kept // 2) // self.kept + bias
+        return ((membrane - self.bias) * self.tokens + self.kept // 2) // self.kept + self.bias
 
     def cost(self, *inputs: Activity) -> Cost:
         return Cost([Work("multiplication", self.neurons, signed_bits(self.bound), "multiply")])
-
-
-class Rescale(Wire, saved=False):
-    """The stream in the unit that it has after some sums, without what they add.
-
-    Attributes:
-        sums: Each with the number of the input by which the stream enters.
-    """
-
-    sums: list[tuple[Sum, int]]
-
-    @property
-    def gain(self) -> Tensor:
-        return math.prod(node.gains[at] for node, at in self.sums)  # type: ignore[return-value]
-
-    def on_codes(self, stream: Tensor) -> Tensor:
-        return stream * self.gain
-
-    def cost(self, *inputs: Activity) -> Cost:
-        return Cost(scaling(self, self.gain))

@@ -1,8 +1,10 @@
-"""Uncert on a torch model: one hook takes tokens out before a block, and one puts them back."""
+"""Uncert on a host's model: one hook takes tokens out before a block, and one puts them back."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,18 +12,20 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lapis_snn.hosts.neurons import is_synapses, spikes_of
-from lapis_snn.hosts.running import evaluating, to_model_device
+from lapis_snn.hosts.running import first_input
 from lapis_snn.nn.layouts import from_tokens, to_tokens
 from lapis_snn.nn.uncert import selection
-from lapis_snn.nn.uncert.difference import Sites
-from lapis_snn.nn.uncert.heads import Head, head_width, wrong_width
-from lapis_snn.nn.uncert.ranking import Tokens
+from lapis_snn.nn.uncert.first_spikes import FirstSpikes
+from lapis_snn.nn.uncert.heads import Head, head_width
+from lapis_snn.nn.uncert.scores import make_score
 from lapis_snn.nn.uncert.selector import as_column, window_layout
-from lapis_snn.nn.uncert.spike_trains import SpikeTrains
-from lapis_snn.uncert.find_blocks import CODES, Family
-from lapis_snn.uncert.first_spikes import FirstSpikes
-from lapis_snn.uncert.handle import Handle, Settings
-from lapis_snn.uncert.host_attention import BlockTokens
+from lapis_snn.nn.uncert.tokens import Tokens
+from lapis_snn.uncert.handle import Handle, Kept, Settings
+from lapis_snn.uncert.hosts.attention import BlockTokens
+from lapis_snn.uncert.hosts.find_blocks import Family
+
+#: The stream of a user's own QNN has no axis of steps: its codes stand for them.
+CODES = "BNC"
 
 
 class _Visit(threading.local):
@@ -29,15 +33,11 @@ class _Visit(threading.local):
 
     Attributes:
         places: Where on the ``grid`` the kept tokens lie.
-        sizes: If attention counts merged tokens, how many each holds.
-        owners: Then also, which of them holds each of the first tokens.
         finish: While the block runs, what turns its output into the hook's.
     """
 
     places: Tensor | None = None
     grid = (1, 1)
-    sizes: Tensor | None = None
-    owners: Tensor | None = None
     finish: Callable[[Tensor], Tensor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,17 +49,23 @@ class Pruner:
     """The two hooks of one block.
 
     Attributes:
-        find_head: Called on each pass, so that a head which has been replaced is not used.
         earlier: The pruner before this one, if its dropped tokens never arrive here.
     """
 
     name: str
-    find_head: Callable[[], Head]
+    given_head: Head | None
+    family: Family
     layout: str | None
     grid: tuple[int, int] | None
     settings: Settings
     earlier: "Pruner | None" = None
     visit: _Visit = field(default_factory=_Visit)
+
+    @property
+    def head(self) -> Any:
+        """The model's own is looked up on each pass, in case it has been replaced."""
+        is_own = self.given_head is None and self.family.head_layers
+        return self.family.head() if is_own else self.given_head
 
     def attach(self, block: nn.Module) -> list[RemovableHandle]:
         # Innermost, so that the user's own hooks on the block still see every token come out.
@@ -90,28 +96,26 @@ class Pruner:
         return finish(output)
 
     def _reduce(self, block: nn.Module, x: Any) -> Tensor:
-        head, settings = self.find_head(), self.settings
-        layout = self._layout_of(x, head)
+        head, settings = self.head, self.settings
+        layout = self.layout_of(x, head)
         tokens = _as_tokens(x, layout)
         places, grid = self._places(x, tokens)
         self.visit.places, self.visit.grid, self.visit.finish = places, grid, None
-        earlier = self.earlier.visit if self.earlier else _Visit()
-        self.visit.sizes, self.visit.owners = earlier.sizes, earlier.owners
-        if settings.watch:
-            settings.watch(self.name, self._features(block, tokens))
         count = selection.kept_count(settings.keep_in(self.name), tokens.shape[2])
         if count == tokens.shape[2]:
             return x
 
-        scored = self._scored(block, tokens, layout, head)
-        if isinstance(scored, SpikeTrains):
-            scored = BlockTokens(tokens, head, block, x, layout)
-        scores = settings.ranking_for(self.name)(scored, Sites(places, grid))
+        scored: Tokens = BlockTokens(tokens, head, places, grid, block, x, layout)
+        if layout == CODES:
+            codes, classifier = head[0], head[1] if len(head) == 2 else head[1:]
+            worth = codes.coding, codes.grid[0], codes.centre
+            scored = FirstSpikes(codes.codes(x), classifier, places, grid, *worth)
+        scores = make_score(**settings.score_in(self.name))(scored)
         indices = selection.top_tokens(scores, count)
         self.visit.places = places.gather(1, indices)
         if settings.mode == "merge":
-            groups, weights = self._groups(block, tokens, scores, indices, places)
-            kept = selection.merge(tokens, weights, groups, count)
+            groups = selection.nearest_on_grid(places, indices, grid[1])
+            kept = selection.merge(tokens, scores, groups, count)
             # The block may work in place.
             given = kept.clone()
         else:
@@ -131,37 +135,12 @@ class Pruner:
         self.visit.finish = finish
         return given
 
-    def _features(self, block: nn.Module, tokens: Tensor) -> Tensor:
-        """What a head is fitted to, ``[B, N, C]``."""
-        if self.layout == CODES:
-            raise ValueError(
-                "heads are fitted to a whole lapis_vit or a result of quantize; leave layout out"
-            )
-        return tokens.float().mean(0)
-
-    def _scored(self, block: nn.Module, tokens: Tensor, layout: str, head: Any) -> Tokens:
-        if layout != CODES:
-            return SpikeTrains(tokens, head)
-        return FirstSpikes(tokens[0], head[0], head[1] if len(head) == 2 else head[1:])
-
-    def _groups(
-        self, block: nn.Module, tokens: Tensor, scores: Tensor, kept: Tensor, places: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Which kept token each token joins, and its weight in their mean."""
-        return selection.nearest_kept(places, kept, self.visit.grid[1]), scores
-
-    def _layout_of(self, x: Any, head: Head) -> str:
-        width = head_width(head) if self.settings.ranking.needs_head or not self.layout else None
+    def layout_of(self, x: Any, head: Head | None) -> str:
+        width = head_width(head) if self.settings.needs_head or not self.layout else None
         try:
-            if self.layout != CODES:
-                return window_layout(x, self.layout, width)
-            if not isinstance(x, Tensor) or x.dim() != 3:
-                raise ValueError("its input is not shaped [B, N, C]; pass the layout that it has")
-            if width not in (None, x.shape[2]):
-                raise wrong_width(width, x.shape[2])
+            return window_layout(x, self.layout, width)
         except ValueError as error:
             raise ValueError(f"cannot prune {self.name}: {error}") from None
-        return CODES
 
     def _places(self, x: Tensor, tokens: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """Where the arriving tokens lie, and on what grid."""
@@ -197,22 +176,17 @@ def _as_tokens(x: Tensor, layout: str) -> Tensor:
 
 
 class HookHandle(Handle):
-    def __init__(self, model: nn.Module, pruners: list[Pruner], skipped: dict[str, str]) -> None:
-        super().__init__(model, [pruner.name for pruner in pruners], skipped, pruners[0].settings)
+    def __init__(
+        self, model: nn.Module, pruners: list[Pruner], skipped: dict[str, str], settings: Settings
+    ) -> None:
+        super().__init__(model, [pruner.name for pruner in pruners], skipped, settings)
         self._pruners = pruners
         self._hooks: list[RemovableHandle] = []
         for pruner in pruners:
             block = model.get_submodule(pruner.name)
             self._hooks += pruner.attach(block)
             self._mark(block)
-
-    @property
-    def _follows(self) -> bool:
-        return all(
-            x.name in self._settings.heads
-            or isinstance(getattr(x.find_head, "__self__", None), Family)
-            for x in self._pruners
-        )
+        self._update()
 
     def _update(self) -> None:
         for pruner in self._pruners:
@@ -222,10 +196,23 @@ class HookHandle(Handle):
         for hook in self._hooks:
             hook.remove()
 
-    def _trace(self, inputs: Tensor) -> dict[str, tuple[Tensor, tuple[int, int]]]:
+    @contextmanager
+    def _watching(self, note: Callable[[str, Tensor], None]) -> Iterator[None]:
+        def hook(pruner: Pruner, _: nn.Module, args: Any, kwargs: Any) -> None:
+            if pruner.layout == CODES:
+                raise ValueError("heads are fitted to a whole lapis_vit or a result of quantize")
+            x = first_input(args, kwargs)
+            note(pruner.name, to_tokens(x, pruner.layout_of(x, pruner.head)).float().mean(0))
+
+        with ExitStack() as hooks:
+            for pruner in self._pruners:
+                register = self._model.get_submodule(pruner.name).register_forward_pre_hook
+                hooks.enter_context(register(partial(hook, pruner), with_kwargs=True))
+            yield
+
+    def _kept(self, run: Callable[[], object]) -> Kept:
         for pruner in self._pruners:
             pruner.visit.places = None
-        with evaluating(self._model):
-            self._model(to_model_device(self._model, inputs))
+        run()
         visits = {pruner.name: pruner.visit for pruner in self._pruners}
         return {name: (x.places, x.grid) for name, x in visits.items() if x.places is not None}

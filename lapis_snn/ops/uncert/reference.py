@@ -28,7 +28,7 @@ def of_each_step(
     gains, offsets = ((x * 2.0 ** (LOGIT_BITS + shift)).round().long() for x in (scale, bias))
     offsets, bend = offsets + (1 << shift - 1), torch.tensor(_BEND, device=times.device)
     if by_events:
-        from lapis_snn.uncert.evidence_kernels import integer_evidence
+        from lapis_snn.ops.uncert.cpu import integer_evidence
 
         evidence = integer_evidence(times, window, weight, gains, offsets, shift, bend)
     else:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -13,68 +12,33 @@ from lapis_snn.hosts.running import Call, isolated_eval, recording, to_model_dev
 from lapis_snn.hosts.trials import noise, successful_trials
 from lapis_snn.nn.layouts import LAYOUTS
 from lapis_snn.nn.uncert.heads import Head, read_head
-from lapis_snn.uncert.find_blocks import Family
+from lapis_snn.uncert.hosts.find_blocks import Family
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NO_PART_OF_A_HEAD = ("Pool", "Flatten", "Identity", "Dropout")
 
 
-@dataclass(frozen=True)
-class _Block:
-    layout: str
-    shape: torch.Size
-
-
-@dataclass
-class Observed(Family):
-    """What one run showed.
-
-    Attributes:
-        blocks: In running order.
-        head_layers: The names of what turns a token of the last block into logits.
-    """
-
-    blocks: dict[str, _Block]
-    head_layers: list[str]
-    called: set[nn.Module]
-
-    @property
-    def stages(self) -> list[list[str]]:
-        return [list(names) for _, names in groupby(self.blocks, lambda x: self.blocks[x].shape)]
-
-    @property
-    def has_head(self) -> bool:
-        return bool(self.head_layers)
-
-    def layout_of(self, name: str) -> str:
-        return self.blocks[name].layout
-
-    def width_of(self, name: str, block: nn.Module) -> int:
-        return self.blocks[name].shape[self.layout_of(name).index("C")]
-
-    def head(self) -> Head:
-        layers = [self.transformer.get_submodule(name) for name in self.head_layers]
-        return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
-
-
-def observe(model: nn.Module, example: Tensor | None) -> Observed | None:
+def observe(model: nn.Module, example: Tensor | None) -> Family | None:
     """None if the model has no neurons, or no input for it is known."""
     calls = _run(model, example) if neurons_of(model) else None
     if calls is None:
         return None
     counts = Counter(call.name for call in calls)
-    candidates = {
-        call.name: _Block(layout, call.input.shape)
+    layouts = {
+        call.name: layout
         for call in calls
         if call.name and counts[call.name] == 1 and (layout := _block_layout(call, calls))
     }
-    chosen = set(_outermost(model, "", candidates))
-    blocks = {name: block for name, block in candidates.items() if name in chosen}
-    found = Observed(model, "", blocks, [], {call.module for call in calls})
-    if blocks:
-        last = next(at for at, call in enumerate(calls) if call.name == [*blocks][-1])
+    chosen = set(_outermost(model, "", layouts))
+    shapes = {call.name: call.input.shape for call in calls if call.name in chosen}
+    stages = [list(names) for _, names in groupby(shapes, shapes.get)]
+    inputs = {x: (layouts[x], shape[layouts[x].index("C")]) for x, shape in shapes.items()}
+    found = Family(model, stages, inputs, [], {call.module for call in calls})
+    if stages:
+        last = next(at for at, call in enumerate(calls) if call.name == stages[-1][-1])
         found.head_layers = _head_layers(calls[last + 1 :])
-        if found.head_layers and not _head_fits(found, calls[last]):
+        tokens = calls[last].output.new_zeros(2, 1, 3, inputs[calls[last].name][1])
+        if found.head_layers and not _can_read(found.head(), tokens):
             found.head_layers = []
     return found
 
@@ -136,7 +100,7 @@ def _goes_through_first_axis(firing: list[Call], steps: int) -> bool:
     return sum(call.module is first.module for call in firing) == steps
 
 
-def _outermost(module: nn.Module, name: str, candidates: dict[str, _Block]) -> list[str]:
+def _outermost(module: nn.Module, name: str, candidates: dict[str, str]) -> list[str]:
     """Attention and MLP keep their shape too, and so does a stack of blocks: neither is one."""
     inner = [
         found
@@ -167,11 +131,10 @@ def _head_layers(calls: list[Call]) -> list[str]:
     return list(layers)[: maps[-1] + 1] if maps else []
 
 
-def _head_fits(found: Observed, last: Call) -> bool:
-    tokens = last.output.new_zeros(2, 1, 3, found.width_of(last.name, last.module))
+def _can_read(head: Head, tokens: Tensor) -> bool:
     try:
         with torch.no_grad():
-            read_head(found.head(), tokens)
+            read_head(head, tokens)
     except (RuntimeError, ValueError):
         return False
     return True

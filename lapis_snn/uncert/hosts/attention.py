@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lapis_snn.hosts.neurons import neurons_of, spikes_of
 from lapis_snn.hosts.running import isolated_eval
-from lapis_snn.nn.uncert.spike_trains import SpikeTrains
+from lapis_snn.nn.uncert.tokens import Tokens
 
 _ROLE = re.compile(r"(?:^|[._])(qkv|q|k|query|key)(?:[._]|$)")
 
@@ -19,11 +19,11 @@ class _Found(Exception):
 
 
 @dataclass
-class BlockTokens(SpikeTrains):
-    """The tokens of ``x``, which is on its way into ``block``."""
+class BlockTokens(Tokens):
+    """The tokens of ``given``, which is on its way into ``block``."""
 
     block: nn.Module
-    x: Tensor
+    given: Tensor
     layout: str
 
     def attention(self) -> Tensor:
@@ -40,10 +40,10 @@ class BlockTokens(SpikeTrains):
             parts = spikes.chunk(3, 2) if role == "qkv" else [spikes]
             for each, part in zip("qk" if role == "qkv" else role[0], parts, strict=False):
                 found[each].append(part)
-            if all(sum(map(len, x)) == self.tokens.shape[:2].numel() for x in found.values()):
+            if all(sum(map(len, x)) == self.x.shape[:2].numel() for x in found.values()):
                 pairs = zip(found["q"], found["k"], strict=True)
                 products = [(k.float() @ q.float().sum(1)[..., None])[..., 0] for q, k in pairs]
-                each_step = (x.unflatten(0, (-1, self.tokens.shape[1])).sum(0) for x in products)
+                each_step = (x.unflatten(0, (-1, self.x.shape[1])).sum(0) for x in products)
                 scores.append(sum(each_step))  # type: ignore[arg-type]
                 raise _Found
 
@@ -55,7 +55,7 @@ class BlockTokens(SpikeTrains):
                 if match := _ROLE.search(name):
                     hook = lambda _, __, output, role=match[1]: of_neurons(role, output)  # noqa: E731
                     hooks.enter_context(neurons.register_forward_hook(hook))
-            self.block(self.x.clone())
+            self.block(self.given.clone())
         if not scores:
             raise ValueError(
                 f'score="attention" found neither Lapis nor neurons named for q and k, such as '
@@ -65,7 +65,7 @@ class BlockTokens(SpikeTrains):
 
     def _as_tokens(self, spikes: Tensor) -> Tensor:
         """``[steps * B, N, C]``, of a window or a step, whose axes are in the block's order."""
-        steps, batch, tokens, _ = self.tokens.shape
+        steps, batch, tokens, _ = self.x.shape
         whole = spikes.shape[:2] == (steps, batch) and spikes.dim() > 3
         rows = spikes.flatten(0, 1) if whole else spikes
         if rows.shape[1] == tokens and (self.layout == "TBNC" or rows.shape[-1] != tokens):

@@ -51,7 +51,7 @@ def integer_evidence(
     shift: int,
     bend: Tensor,
 ) -> Tensor:
-    """The evidence ``[tokens, window]`` as `integer_uncertainty.of_each_step` defines it."""
+    """The evidence ``[tokens, window]`` as `reference.of_each_step` defines it."""
     found = torch.zeros(len(times), window, dtype=torch.int64)
     head = (x.contiguous().numpy() for x in (weight.T, gains, offsets, bend))
     arrays = times.contiguous().numpy(), *head, shift, found.numpy()

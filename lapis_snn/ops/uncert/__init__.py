@@ -1,0 +1,1 @@
+"""Uncert's uncertainty over the steps in which a head's spikes arrive."""

@@ -1,0 +1,1 @@
+"""Token reduction in a host's model, by hooks on its blocks."""
