@@ -5,7 +5,8 @@ import math
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -77,27 +78,34 @@ def load_folder(
 
     known = parts.drawn_from or parts.training or parts.test
     examples = [path for path, _ in known[:: math.ceil(len(known) / HEADERS_READ)]]
-    try:
+    with _naming_all_bad_files(parts):
         if size is None or channels is None:
             usual = _usual_shape(examples)
             size, channels = size or usual[1:], channels or usual[0]
         whites = common_whites(examples)
-    except (ValueError, OSError):
-        # Name the other bad files too.
-        every_file = [path for path, _ in parts.training + parts.test]
-        list(read_each(every_file, lambda path: read_pixels(path, (1, 1, 1), {}), "Images"))
-        raise
     shape = check_image_shape((channels, *size))
     split: Split = ImageFiles(classes, labels, paths, shape, whites, framing)
     if len(paths) * math.prod(shape) <= IN_MEMORY_BYTES:
         # Decoding once makes every epoch quick, and finds broken files before training starts.
         pixels = np.empty((len(paths), *shape), dtype=np.uint8)
         read = partial(read_pixels, shape=shape, whites=whites, framing=framing)
-        for row, image in enumerate(read_each(paths, read, "Images", torch.get_num_threads())):
-            pixels[row] = image
+        with _naming_all_bad_files(parts):
+            for row, image in enumerate(read_each(paths, read, "Images", torch.get_num_threads())):
+                pixels[row] = image
         split = InMemoryImages(classes, labels, pixels, paths=paths)
     split.drawn = bool(parts.drawn_from)
     return split
+
+
+@contextmanager
+def _naming_all_bad_files(parts: Parts) -> Iterator[None]:
+    """Once one image cannot be read, try every other of both parts."""
+    try:
+        yield
+    except (ValueError, OSError):
+        every_file = [path for path, _ in parts.drawn_from or parts.training + parts.test]
+        list(read_each(every_file, lambda path: read_pixels(path, (1, 1, 1), {}).size, "Images"))
+        raise
 
 
 def images_below(folder: Path) -> list[Path]:

@@ -85,6 +85,7 @@ def remember_data(model: Any, split: Split) -> None:
         model.trained_on = replace(before, digests=before.digests | digests)
 
 
-def identities(split: Split) -> list[Identity]:
+def identities(*splits: Split) -> list[Identity]:
     """Of every sample. One error names all the files that cannot be read."""
-    return list(read_each(range(len(split)), split._identity, "Samples"))
+    samples = [(split, index) for split in splits for index in range(len(split))]
+    return list(read_each(samples, lambda x: x[0]._identity(x[1]), "Samples"))

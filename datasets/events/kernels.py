@@ -94,7 +94,7 @@ def decode_evt3(words: NDArray[np.uint16], events: Events) -> int:
     """
     found, wraps, high, low, y, base, polarity = 0, 0, -1, 0, -1, -1, 0
     for word in words:
-        kind, value = np.int64(word) >> 12, np.int64(word) & 4095
+        kind, value = int(word) >> 12, int(word) & 4095
         x, p, mask = base, polarity, 0
         if kind == TIME_HIGH and value != high:
             wraps += high - value > LONGEST_GLITCH

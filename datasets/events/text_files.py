@@ -74,7 +74,7 @@ def _stated_time_unit(table: Table) -> str | None:
 def _check_values(block: Block, fields: dict[str, Column]) -> None:
     for name, (low, high) in LIMITS.items():
         if (wrong := misfits({name: fields[name]})).any():
-            row, more = wrong.argmax(), wrong.sum() - 1
+            row, more = int(wrong.argmax()), wrong.sum() - 1
             raise ValueError(
                 f"line {block.numbers[row]} has {name} = {fields[name][row]:.12g}, which must be a "
                 f"whole number from {low} to {high}; mend or remove that line"

@@ -1,6 +1,7 @@
 """Refusing data on another scale than a model was made for, on which any score would be wrong."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ def check_split(model: nn.Module, split: Split) -> None:
     check_samples(model, torch.stack([split[index][0] for index in chosen]), split.kind)
 
 
-def check_samples(model: nn.Module, x: Tensor, kind: str) -> None:
+def check_samples(model: Any, x: Tensor, kind: str) -> None:
     """Refuse ``"images"`` or ``"events"`` that plainly overflow the input, or do not fill it."""
     low, high, scale = _input_range(model)
     values, width = x[x != 0], high - low
@@ -58,7 +59,7 @@ def check_samples(model: nn.Module, x: Tensor, kind: str) -> None:
 
 
 def _leaves_range_empty(
-    model: nn.Module, x: Tensor, kind: str, low: float, high: float, scale: float
+    model: Any, x: Tensor, kind: str, low: float, high: float, scale: float
 ) -> bool:
     preprocessing, width = model.preprocessing, high - low
     if isinstance(preprocessing, EventPreprocessing):

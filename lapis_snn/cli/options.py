@@ -25,7 +25,6 @@ from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.training import processes
 from lapis_snn.training.evaluation import Part, parted, take
-from lapis_snn.training.heads import Classifier
 
 logger = logging.getLogger(__name__)
 
@@ -147,10 +146,11 @@ def split_for(
 ) -> Split:
     """The data that ``args`` name, in the shape that ``model`` takes."""
     split = _loaded(model, args, train, layout)
-    if not split.drawn or getattr(model, "class_names", None) not in (None, split.classes):
+    names = getattr(model, "class_names", None) or split.classes
+    if not split.drawn or not set(split.classes) <= set(names):
         return split
     samples = getattr(model, "trained_on", None)
-    if samples is None and not train and not isinstance(model, Classifier):
+    if samples is None and args.command == "evaluate":
         logger.warning(
             "warning: the model has no record of its training samples; unless it was trained on "
             "other data, or on load_split's training part, the score flatters it"
@@ -166,10 +166,8 @@ def split_for(
     return parted(whole, torch.from_numpy(held_out_fifth(whole.labels.numpy())))[not train]
 
 
-def _loaded(
-    model: nn.Module, args: argparse.Namespace, train: bool | None, layout: str | None
-) -> Split:
-    options = folder_options(args) | {"train": train, "layout": layout or args.layout}
+def _loaded(model: Any, args: argparse.Namespace, train: bool | None, layout: str | None) -> Split:
+    options: Any = folder_options(args) | {"train": train, "layout": layout or args.layout}
     if preprocessing := model.preprocessing:
         # Training adapts a model to a published set's camera, which needs no measuring.
         if train and args.data in EVENT_SETS and isinstance(preprocessing, EventPreprocessing):

@@ -1,9 +1,9 @@
 """Keeping a model's training samples out of its score."""
 
 import logging
+from typing import Any
 
 import torch
-from torch import nn
 
 from lapis_snn.common.text import printable
 from lapis_snn.datasets import Split
@@ -14,7 +14,7 @@ from lapis_snn.training.evaluation import parted
 logger = logging.getLogger(__name__)
 
 
-def without_training_samples(model: nn.Module, split: Split, data: str) -> Split:
+def without_training_samples(model: Any, split: Split, data: str) -> Split:
     """Leave them and their copies out of a user's own data, and report them in a published set.
 
     Every file is read, so this also names all the bad ones before any long work.

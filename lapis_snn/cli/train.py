@@ -17,7 +17,7 @@ from lapis_snn.cli.options import (
 from lapis_snn.cli.own_files import is_ours
 from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.cli.starting_models import start_of
-from lapis_snn.datasets.model_data import remember_data
+from lapis_snn.datasets.model_data import identities, remember_data
 from lapis_snn.models.vit import SIZES
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container
@@ -81,6 +81,8 @@ def run(args: argparse.Namespace) -> Result:
         scored = split_for(model, args, train=False)
     if args.limit:
         split, scored = take(split, args.limit), take(scored, args.limit)
+    # One message names the bad files of both parts.
+    identities(split, scored)
     remember_data(model, split)
     scored = without_training_samples(model, scored, args.data)
 

@@ -59,6 +59,18 @@ def noise(trained, tmp_path):
     return shutil.copytree(trained, tmp_path, dirs_exist_ok=True) / "noise"
 
 
+def test_training_on_a_sound_folder_gives_no_warning(noise, run):
+    assert "warning" not in run("train --data folder --root noise --epochs 1 --out new")["said"]
+
+
+def test_one_message_names_the_bad_recordings_of_both_parts(run, tmp_path):
+    for n, part in enumerate(["train", "train", "train", "test"]):
+        content = dat(random_events(30, n, size=(8, 8)))
+        created(tmp_path / f"r/{part}/a/{n}.dat").write_bytes(content[: -3 if n else None])
+    said = run("train --data recordings --root r --sensor 8x8 --out qnn", 1)["said"]
+    assert "3 files cannot be used" in said
+
+
 def test_deleting_a_file_moves_no_training_sample_into_the_score(noise, run):
     before = run("evaluate snn --data folder --root noise")
     for name in "ab":
