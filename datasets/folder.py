@@ -36,6 +36,10 @@ HEADERS_READ = 256
 IN_MEMORY_BYTES = 512 * 2**20
 
 
+class EmptyPartError(ValueError):
+    """A folder has so few files that all of them fell to the other part."""
+
+
 class ImageFiles(SampleFiles):
     """Images that are decoded each time that they are asked for."""
 
@@ -138,11 +142,11 @@ def _chosen(parts: Parts, train: bool | None, root: Path) -> list[Sample]:
     if train is None:
         return parts.drawn_from or parts.training + parts.test
     if parts.drawn_from and not (parts.training if train else parts.test):
-        raise ValueError(
+        raise EmptyPartError(
             f"each {parts.kind.noun} has one chance in five to be held out for testing, and "
             f"{'all' if train else 'none'} of the {len(parts.drawn_from)} in {root} "
             f"{'are' if train else 'is'}; add {parts.kind.noun}s, or sort them into train and test "
-            'folders, or to score all of them pass layout="test" (--layout test)'
+            'folders, or to score a model on all of them pass layout="test" (--layout test)'
         )
     if train and not parts.training:
         raise ValueError(

@@ -89,3 +89,16 @@ def identities(*splits: Split) -> list[Identity]:
     """Of every sample. One error names all the files that cannot be read."""
     samples = [(split, index) for split in splits for index in range(len(split))]
     return list(read_each(samples, lambda x: x[0]._identity(x[1]), "Samples"))
+
+
+def check_framing(model: object, split: Split) -> None:
+    """Refuse recordings that were gathered or framed otherwise than the model's."""
+    own, given = preprocessing_of(model), split.preprocessing
+    if not (isinstance(own, EventPreprocessing) and isinstance(given, EventPreprocessing)):
+        return
+    for name in ("sensor_size", "encoding", "split_by", "cut_out"):
+        if getattr(own, name) != getattr(given, name):
+            raise ValueError(
+                f"the model's recordings had {name} = {getattr(own, name)!r}, but these have "
+                f"{getattr(given, name)!r}; pass preprocessing=model.preprocessing to load_split"
+            )

@@ -118,7 +118,7 @@ class EventPreprocessing:
                 stacklevel=2,
             )
             events = events[~strays]
-        with naming(path, "; record with the model's camera, or train with --sensor"):
+        with naming(path, "; for another camera than the model's, name its size (--sensor)"):
             check_on_sensor(events["x"], events["y"], events["p"], self.sensor_size)
         return events
 

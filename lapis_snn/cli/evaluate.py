@@ -72,6 +72,8 @@ def run(args: argparse.Namespace) -> Result:
     model = on_device(load(args.model), args.device)
     split = without_training_samples(model, held_out_split(model, args), args.data)
     check_split(model, split)
+    if args.sensor and model.preprocessing:
+        model.preprocessing = split.preprocessing
     if args.drop or args.jitter:
         return _under_faults(model, batches(split, workers=args.workers, title="evaluate"), args)
     if not args.keep:

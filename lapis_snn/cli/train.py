@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from lapis_snn.cli.options import (
 from lapis_snn.cli.own_files import is_ours
 from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.cli.starting_models import start_of
+from lapis_snn.datasets import Split
+from lapis_snn.datasets.folder import EmptyPartError
 from lapis_snn.datasets.model_data import identities, remember_data
 from lapis_snn.models.vit import SIZES
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container
 from lapis_snn.storage.networks import save_with_notes
 from lapis_snn.training import RECIPES, Recipe, evaluate, processes, train
-from lapis_snn.training.evaluation import hold_out, take
+from lapis_snn.training.evaluation import hold_out, parted, take
 from lapis_snn.training.heads import Classifier, fitted_to_classes
 from lapis_snn.training.identity import differences, settings_of
 from lapis_snn.training.recipes import OPTIMIZERS
@@ -78,7 +81,7 @@ def run(args: argparse.Namespace) -> Result:
         split, scored = hold_out(split, args.validation)
     else:
         # Opened now, so that a missing test set does not come to light after hours.
-        scored = split_for(model, args, train=False)
+        scored = _test_part(model, split, args)
     if args.limit:
         split, scored = take(split, args.limit), take(scored, args.limit)
     # One message names the bad files of both parts.
@@ -113,17 +116,28 @@ def run(args: argparse.Namespace) -> Result:
                 history = train(model, split, recipe, checkpoint=checkpoint, **options)
             if processes.rank() == 0:
                 save_with_notes(model, out, {"run": settings})
-        score = evaluate(model, scored, workers=args.workers, progress=True)
+        score = evaluate(model, scored, workers=args.workers, progress=True) if scored else None
         if processes.rank() == 0:
             for path in filter(is_ours, kept):
                 path.unlink()
 
     part = "validation" if args.validation else "test"
-    figures = score._asdict() | {"split": part, "out": str(out), "history": history}
+    figures = score._asdict() if score else {"accuracy": None, "samples": 0}
+    figures |= {"split": part, "out": str(out), "history": history}
     outcome = (
         f"the run had already finished, and {out} is its model" if finished else f"saved {out}"
     )
-    return Result(figures, f"{score.accuracy:.2%} on {score.samples:,} {part} samples; {outcome}")
+    text = f"{score.accuracy:.2%} on {score.samples:,} {part} samples" if score else "no score"
+    return Result(figures, f"{text}; {outcome}")
+
+
+def _test_part(model: Any, training: Split, args: argparse.Namespace) -> Split:
+    """It is empty for a folder of very few files, which can still be trained on."""
+    try:
+        return split_for(model, args, train=False)
+    except EmptyPartError as error:
+        warnings.warn(f"the run will have no score: {error}", stacklevel=2)
+        return parted(training, slice(0))[1]
 
 
 def _finished_model(out: Path, settings: dict[str, Any]) -> Any:

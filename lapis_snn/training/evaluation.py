@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from lapis_snn.datasets.model_data import check_framing
 from lapis_snn.datasets.split import Identity, Split
 from lapis_snn.graph import SpikingNetwork
 from lapis_snn.hosts.running import device_of
@@ -30,6 +31,7 @@ def evaluate(model: nn.Module, split: Split, *, workers: int = 0, progress: bool
     """
     if len(split) == 0:
         raise ValueError("there is no sample to evaluate")
+    check_framing(model, split)
     mine, pin = (
         range(processes.rank(), len(split), processes.count()),
         device_of(model).type == "cuda",

@@ -93,6 +93,7 @@ def train(
         settings = settings_of(model, split, recipe, seed, amp, origin) if path else {}
         learner = _with_further_losses(model, teacher, split, recipe)
         schedule = _sparsity_schedule(model, split, recipe)
+        remember_data(model, split)
         run = _start(model, split, recipe, settings)
         if path and path.exists():
             if not resume:
@@ -117,7 +118,6 @@ def train(
             run.history.append(record | {"seconds": time.perf_counter() - began})
             _report(run, recipe, path)
     model.load_state_dict(result.state_dict())
-    remember_data(model, split)
     if schedule:
         schedule.finish()
     model.eval()

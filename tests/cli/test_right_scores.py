@@ -71,6 +71,15 @@ def test_one_message_names_the_bad_recordings_of_both_parts(run, tmp_path):
     assert "3 files cannot be used" in said
 
 
+def test_a_folder_too_small_to_hold_a_file_out_is_trained_on_with_no_score(noise, run):
+    for path in noise.glob("*/*"):
+        if int(path.stem) not in TRAINED[:2]:
+            path.unlink()
+    found = run("train --data folder --root noise --epochs 1 --limit 9 --out new")
+    assert (found["accuracy"], found["samples"], load("new").class_names) == (None, 0, ["a", "b"])
+    assert "none of the 4" in run("evaluate new --data folder --root noise", 1)["said"]
+
+
 def test_deleting_a_file_moves_no_training_sample_into_the_score(noise, run):
     before = run("evaluate snn --data folder --root noise")
     for name in "ab":

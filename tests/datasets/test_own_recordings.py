@@ -5,6 +5,7 @@ import torch
 from lapis_snn import load, save
 from lapis_snn.cli import main
 from lapis_snn.datasets import EventPreprocessing, load_split
+from lapis_snn.training import evaluate
 from tests.datasets.writers import created, dat, davis_aedat2, evt2, random_events
 
 EVENTS = random_events(2000, size=(346, 260))
@@ -94,6 +95,24 @@ def test_a_model_that_names_no_sensor_asks_for_it_where_the_data_does_not_fit(ba
     assert "--sensor 64x64" in capsys.readouterr().err
     assert main(f"{command}/test --sensor 64x64".split()) == 0
     assert capsys.readouterr().out.startswith("100.00%")
+
+
+def test_a_larger_camera_can_be_named_for_a_model_that_keeps_its_own(bars, tmp_path, capsys):
+    for path in bars.glob("r/test/*/*"):
+        np.savetxt(created(tmp_path / path.relative_to(bars)), np.loadtxt(path) * [1, 8, 8, 1])
+    command = f"evaluate {bars}/qnn --data recordings --root {tmp_path}/r/test"
+    assert main(command.split()) == 1
+    assert "10 files cannot be used" in capsys.readouterr().err
+    assert main(f"{command} --sensor 512x512".split()) == 0
+    assert capsys.readouterr().out.startswith("100.00%")
+
+
+def test_python_refuses_to_score_recordings_of_a_sensor_that_was_guessed_anew(bars):
+    model, test = load(bars / "qnn"), bars / "r/test"
+    with pytest.raises(ValueError, match=r"\(64, 64, 2\), but these have \(16, 16, 2\)"):
+        evaluate(model, load_split("recordings", test, train=False, frames=1, time_unit="s"))
+    split = load_split("recordings", test, train=False, preprocessing=model.preprocessing)
+    assert evaluate(model, split) == (1, 10)
 
 
 def test_a_stray_event_is_left_out_but_another_camera_is_refused(tmp_path):
