@@ -57,10 +57,7 @@ def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
     coding = snn.layers[0].coding
     pixels = coding.codes(values[snn.layers[0].name]) / coding.top
     if isinstance(snn.preprocessing, Preprocessing):
-        mean, std = (
-            torch.tensor(x)[:, None, None] for x in (snn.preprocessing.mean, snn.preprocessing.std)
-        )
-        pixels = (image.cpu() * std + mean).clamp(0, 1)
+        pixels = snn.preprocessing.pixels(image.cpu()).clamp(0, 1)
     shown = pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels.mean(0)
     panels["input"].imshow(shown.numpy(), cmap="gray_r")
     label = int(values[snn.signature.outputs[0]].argmax())
