@@ -19,6 +19,7 @@ from lapis_snn.converters.frontend.translate import (
     layer_axis,
     operation_name,
     rank,
+    sample_shape,
     translates,
 )
 from lapis_snn.converters.lowering.builder import Builder
@@ -105,32 +106,38 @@ def _written_out(node: Node, input: Any, other: Any, **_: Any) -> Call | None:
     if operation_name(other) != root or operation_name(inner := other.args[0]) != "add":
         return None
     spread, eps = inner.args
-    x, source = _uncast(input), _uncentred(input)
-    if not isinstance(eps, int | float):
+    if not isinstance(eps, int | float) or operation_name(spread) not in ("var", "mean"):
         return None
-    if operation_name(spread) == "var" and _along_last_axis(spread):
+    if (dim := _kept_axis(spread)) is None:
+        return None
+    x, source = _uncast(input), _uncentred(input, dim)
+    if operation_name(spread) == "var":
         unbiased = argument(spread, 2, "unbiased", spread.kwargs.get("correction", 1))
         matches = source is not None and _uncast(spread.args[0]) is source and not unbiased
-    elif operation_name(spread) == "mean" and _along_last_axis(spread):
-        base = _base_of_square(spread.args[0])
-        matches = base is x or (source is not None and _uncentred(base) is source)
     else:
-        return None
+        base = _base_of_square(spread.args[0])
+        matches = base is x or (source is not None and _uncentred(base, dim) is source)
     if not matches:
         return None
-    layer_axis(x, -1)
-    return Call(Norm(x.meta["shape"][-1:], eps, centred=source is not None), [source or x])
+    layer = Norm([x.meta["shape"][dim]], eps, centred=source is not None)
+    axis, axes = layer_axis(x, dim), range(len(sample_shape(x)) + 1)
+    if axis == axes[-1]:
+        return Call(layer, [source or x])
+    # Channels that come first, as in ConvNeXt, are put last meanwhile.
+    order = [*(other for other in axes if other != axis), axis]
+    normed = Call(layer, [Call(wiring.Permute(order), [source or x], "permute")])
+    return Call(wiring.Permute([order.index(other) for other in axes]), [normed], "permute")
 
 
 def _uncast(x: Any) -> Any:
     return _uncast(x.args[0]) if operation_name(x) in ("float", "to", "type_as") else x
 
 
-def _uncentred(x: Any) -> Node | None:
-    """y, if x is ``y - y.mean(-1, keepdim=True)``."""
+def _uncentred(x: Any, dim: int) -> Node | None:
+    """y, if x is ``y - y.mean(dim, keepdim=True)``."""
     if operation_name(x := _uncast(x)) == "sub" and operation_name(mean := x.args[1]) == "mean":
         source = _uncast(x.args[0])
-        return source if _uncast(mean.args[0]) is source and _along_last_axis(mean) else None
+        return source if _uncast(mean.args[0]) is source and _kept_axis(mean) == dim else None
     return None
 
 
@@ -140,11 +147,12 @@ def _base_of_square(x: Any) -> Any:
     return _uncast(x.args[0]) if is_square else None
 
 
-def _along_last_axis(reduction: Node) -> bool:
+def _kept_axis(reduction: Node) -> int | None:
+    """The one axis that it reduces, if it keeps that."""
     dims = argument(reduction, 1, "dim")
     dims = list(dims) if isinstance(dims, Sequence) else [dims]
     kept = rank(reduction) == rank(reduction.all_input_nodes[0])
-    return kept and dims in ([-1], [rank(reduction) - 1])
+    return dims[0] % rank(reduction) if kept and len(dims) == 1 and dims != [None] else None
 
 
 @lowers(
