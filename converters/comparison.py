@@ -1,5 +1,6 @@
 """The result of `compare`."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,17 +18,22 @@ class Comparison:
 
     Attributes:
         agreement: The share, from 0 to 1, of samples with the same top class in the first result.
-        error: Of all results: the norm of the difference over the norm of the reference's.
-        layers: The same for each layer that both forms have, by name, in running order.
+            None for features, for a regressor's labels, and for one output with no labels.
+        error: The norm of the difference, over that of what varies between the reference's
+            samples. It is that of the worst result; unless they are classes, of its worst output.
+        layers: For each layer that both forms have, by name, in running order: the norm of the
+            difference over the norm of the reference's.
         added: How much each layer's error exceeds the largest that reaches it.
         samples: How many were compared.
+        classes: Whether class names or labels say that the first result scores classes.
     """
 
-    agreement: float
+    agreement: float | None
     error: float
     layers: dict[str, float]
     added: dict[str, float]
     samples: int
+    classes: bool = False
 
     @property
     def worst_layers(self) -> list[str]:
@@ -42,14 +48,19 @@ class Comparison:
     @property
     def lost_much(self) -> bool:
         """Whether `quantize` would warn. Near ties change the top class at any error."""
-        return self.error > 0.3 or (self.agreement < 0.85 and self.error > 0.02)
+        disagrees = self.agreement is not None and self.agreement < 0.85
+        return self.error > 0.3 or (disagrees and self.error > 0.02)
 
     @property
     def summary(self) -> str:
         """One sentence."""
+        off = f"the results are off by {self.error:.1%} of what varies between"
+        if self.agreement is None:
+            return f"{off} {self.samples:,} samples."
+        top = "top class" if self.classes else "largest output"
         return (
-            f"the top class is the same for {self.agreement:.1%} of {self.samples:,} samples, "
-            f"and the results are off by {self.error:.1%}."
+            f"the {top} is the same for {self.agreement:.1%} of {self.samples:,} samples, "
+            f"and {off} them."
         )
 
     def table(self) -> str:
@@ -76,7 +87,7 @@ class Comparison:
         labels = [printable(names[at]) for at in worst]
         axes.set_xticks(worst, labels, rotation=20, ha="right", fontsize=8, parse_math=False)
         axes.set(
-            title=self.summary.capitalize(),
+            title=textwrap.fill(self.summary.capitalize(), 80),
             xlabel="layers in running order",
             ylabel="relative error (%)",
         )

@@ -2,22 +2,18 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from lapis_snn.common.batches import (
     Batches,
-    Inputs,
-    count_samples,
     cpu_by_default,
-    split_samples,
     take_samples,
     to_device,
 )
-from lapis_snn.converters.compare import compare
 from lapis_snn.converters.float_layers import float_layers, shapes_of
 from lapis_snn.converters.frontend.prepare import (
     EXPORTED,
@@ -32,7 +28,9 @@ from lapis_snn.converters.passes.calibrate import Settings, calibrate
 from lapis_snn.converters.passes.dead_zones import DeadZones, check_sparsity
 from lapis_snn.converters.passes.fit_attention import KINDS, MOST_COPIES
 from lapis_snn.converters.passes.insert_quantizers import Neurons, insert_quantizers
-from lapis_snn.converters.passes.sample import checked_batches, keep_samples, spread
+from lapis_snn.converters.passes.report_loss import report_loss
+from lapis_snn.converters.passes.resize import find_fixed_axes
+from lapis_snn.converters.passes.sample import checked_batches, keep_samples
 from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.datasets.model_data import AnyPreprocessing, carry_over, check_preprocessing
 from lapis_snn.functional.attention import check_normalize
@@ -47,17 +45,16 @@ from lapis_snn.ops.backends import without_autocast
 # Calibration keeps as many samples as give this many values in the widest layer.
 _VALUES_KEPT = 52_000_000
 _FEWEST_KEPT = 8
-_VALUES_CHECKED, _FEWEST_CHECKED = 2**22, 16
 
 
 def quantize(
     model: nn.Module,
     batches: Batches,
-    window: int = 15,
+    window: int = 63,
     weight_bits: int = 8,
     *,
     rules: Rules | None = None,
-    input_window: int | None = None,
+    input_window: int | None = MAX_WINDOW,
     attention: str = "lapis",
     attention_width: int = 3,
     normalize: str = "exact",
@@ -71,8 +68,9 @@ def quantize(
     An activation that rounds to at most 256 levels keeps them, whatever ``window`` is.
 
     The model is left as it is, and is read as in evaluation mode. If it holds anything that
-    cannot become spikes, one ``ValueError`` lists it all by path, before any calibration. If the
-    QNN is far from the model on the calibration samples, a warning names the worst layers.
+    cannot become spikes, one ``ValueError`` lists it all by path, before any calibration. It logs
+    how near the QNN is to the model on the calibration samples, and what would bring it nearer.
+    If it is far, that is a warning.
 
     Args:
         model: Takes float tensors and returns some, each with the batch first.
@@ -82,7 +80,7 @@ def quantize(
         window: The largest code, and the number of time steps a layer after conversion.
         weight_bits: 2 to 8. Layers that are quantised already keep theirs.
         rules: For a class of module, a function that takes one and returns its replacement.
-        input_window: The window of the input, if it is not ``window``.
+        input_window: The window of the input. With None it is ``window``.
         attention: What becomes of softmax attention: ``"lapis"``, or ``"dot"`` to keep the product.
         attention_width: For Lapis, 1 to 8: how many copies each channel of q and k gets. More
             follow the dot product more closely. They cost distances, but no synapses.
@@ -100,7 +98,7 @@ def quantize(
         The QNN in evaluation mode, on the model's device.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    >>> qnn = quantize(model, [torch.randn(32, 4)], window=63)
+    >>> qnn = quantize(model, [torch.randn(32, 4)])
     >>> [type(layer.module).__name__ for layer in qnn.layers]
     ['InputQuantizer', 'QuantizedLinear', 'Quantizer', 'QuantizedLinear']
     """
@@ -160,7 +158,9 @@ def quantize(
             qnn = calibrate(placement, samples, widest, settings).eval()
         if sparsity:
             DeadZones(qnn, samples).reach(sparsity)
-        _warn_of_a_loss(network, qnn, samples, widest)
+        report_loss(model, network, qnn, samples, widest)
+        fixed = find_fixed_axes(model, network, shapes, example)
+        qnn.signature = replace(qnn.signature, fixed_axes=fixed)
         carry_over(model, qnn)
         qnn.preprocessing = preprocessing or qnn.preprocessing
         return qnn.requires_grad_()
@@ -173,26 +173,3 @@ def _check_layer_names(windows: Mapping[str, int], network: QuantizedNetwork) ->
             f"layer_windows names {unknown[0]!r}, which is no layer of neurons; "
             f"those are {', '.join(known)}"
         )
-
-
-def _warn_of_a_loss(
-    network: QuantizedNetwork, qnn: QuantizedNetwork, samples: Inputs, widest: int
-) -> None:
-    count = max(_FEWEST_CHECKED, _VALUES_CHECKED // widest)
-    checked = take_samples(samples, spread(count_samples(samples), count))
-    found = compare(network, qnn, split_samples(checked, max(1, count // 8)))
-    if not found.lost_much:
-        return
-    worst = found.worst_layers[:3]
-    windows = {x.name: getattr(x.module, "window", MAX_WINDOW) for x in qnn.layers}
-    tries = ["a longer window", "more weight_bits", "fine-tuning"]
-    if short := [name for name in worst if windows[name] < MAX_WINDOW]:
-        tries.insert(0, f"layer_windows={dict.fromkeys(short, MAX_WINDOW)}")
-    if any(windows[name] < MAX_WINDOW for name in qnn.signature.inputs.values() if name):
-        tries.insert(0, f"input_window={MAX_WINDOW}")
-    warnings.warn(
-        f"quantize lost much: {found.summary} Most is lost in {', '.join(worst)}. "
-        f"Try {', '.join(tries[:-1])} or {tries[-1]}; "
-        "compare(model, qnn, batches) shows every layer.",
-        stacklevel=3,
-    )

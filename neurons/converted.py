@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lapis_snn.common.batches import Inputs, refuse_nan
 from lapis_snn.graph import Conv, Encode, Linear, Node, SpikingNetwork
 from lapis_snn.graph.nodes.linear import FLOAT64_IS_EXACT_BELOW, by_step
 from lapis_snn.graph.sliding import pad
+from lapis_snn.nn.signature import tensors_in
 from lapis_snn.ops.backends import without_autocast
 from lapis_snn.ops.spiking import reference
 
@@ -120,8 +122,17 @@ class HostNetwork(nn.Module):
 
     def _step(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
         """Run one step, and pack its results as the SNN does."""
-        results = self._advance(self.snn.signature.gather(x, others, named), 1)
-        return self.snn.signature.result({name: steps[0] for name, steps in results.items()})
+        batch = self.snn.signature.gather(x, others, named)
+        result = self._packed(self._advance(batch, 1), batch)
+        return tree_map_only(Tensor, lambda steps: steps[0], result)
+
+    def _packed(self, results: dict[str, Tensor], x: Inputs) -> Any:
+        """The SNN's result for the latest steps, which a last softmax must leave at zero too."""
+        result = self.snn.signature.result(results, x)
+        ended = self.progress is not None and self.progress.step == self.steps
+        for steps in tensors_in(result):
+            steps[: len(steps) - ended] = 0
+        return result
 
     def _progress_of(self, x: Inputs) -> Progress:
         batches = self.snn.checked_inputs(x)

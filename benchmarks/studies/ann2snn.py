@@ -68,7 +68,7 @@ def accuracy(logits: Tensor, labels: Tensor) -> float:
 
 
 def ours(model: nn.Module, calibration: list[Tensor], images: Tensor, labels: Tensor) -> Row:
-    integer_net = freeze(quantize(model, calibration, WINDOW))
+    integer_net = freeze(quantize(model, calibration, WINDOW, input_window=None))
     snn = to_snn(integer_net)
     if not (proof := verify(integer_net, snn, [images[:BATCH]])):
         raise SystemExit(str(proof))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -13,9 +14,11 @@ from lapis_snn.converters.frontend.translate import (
     BATCH_FIRST,
     REARRANGING,
     TRANSLATIONS,
+    WHOLE_NUMBERS,
     Call,
     Traced,
     Unconvertible,
+    argument,
     expect,
     is_batch_first,
     layout_of,
@@ -23,12 +26,15 @@ from lapis_snn.converters.frontend.translate import (
     translate,
 )
 from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
-from lapis_snn.nn.signature import Signature, leaves
+from lapis_snn.nn.signature import SOFTMAXES, Signature, last_step, leaves, mapped
 from lapis_snn.nn.text import Tokens
 
 Faults = list[tuple[Place, str]]
 
-_READ_WHOLE_NUMBERS = ("embedding", "scaled_dot_product_attention", "multi_head_attention_forward")
+_READ_WHOLE_NUMBERS = (
+    *("embedding", "scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("div", "truediv"),
+)
 
 
 def trace(model: nn.Module, example: Inputs, kept: Collection[type[nn.Module]]) -> QuantizedNetwork:
@@ -56,6 +62,7 @@ def trace(model: nn.Module, example: Inputs, kept: Collection[type[nn.Module]]) 
             if node.op == "placeholder"
             else find_layout(node, operation_name(node) in REARRANGING)
         )
+    recording.returns = mapped(recording.returns, _with_last_softmax)
     outputs = [node for node in leaves(recording.returns) if isinstance(node, fx.Node)]
     calls, faults = _translated(recording, outputs, kept)
     faults = [*recording.faults, *faults, *_in_results(model, recording)]
@@ -79,6 +86,17 @@ def trace(model: nn.Module, example: Inputs, kept: Collection[type[nn.Module]]) 
     inputs = {keyword: names.get(node) for keyword, node in recording.inputs.items()}
     signature = Signature(inputs, recording.returns).renamed({}, names)  # type: ignore[arg-type]
     return QuantizedNetwork(layers.values(), signature=signature).eval()
+
+
+def _with_last_softmax(node: Any) -> Any:
+    """A softmax that ends the model is no layer: it is applied to the logits that are read out."""
+    if operation_name(node) not in SOFTMAXES or node.meta["dtype"] != torch.float32:
+        return node
+    axes = len(node.meta["shape"])
+    axis = argument(node, 1, "dim")
+    # With none given, torch chooses by the number of axes.
+    axis = int(axes not in (1, 3)) if axis is None else axis % axes
+    return last_step(operation_name(node), axis - axes, node.all_input_nodes[0]) if axis else node
 
 
 def _translated(
@@ -129,7 +147,7 @@ def _translate(node: fx.Node, kept: Collection[type[nn.Module]]) -> Traced:
     layout_of(node)
     expect(
         name in _READ_WHOLE_NUMBERS or all(x.meta["activation"] for x in node.all_input_nodes),
-        "only embeddings and attention's masks can read whole numbers; pass other inputs as floats",
+        WHOLE_NUMBERS,
     )
     return translate(node)
 

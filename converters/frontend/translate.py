@@ -21,6 +21,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MIXES_SAMPLES = "it mixes the samples of a batch"
 BATCH_FIRST = "the batch must stay the first axis"
+WHOLE_NUMBERS = (
+    "only embeddings, attention's masks and a masked mean can read whole numbers; "
+    "pass other inputs as floats"
+)
 LEARNED = "is learned or constant, as DETR's queries are, but must follow from the model's input"
 
 # torch's own keyword for each of numpy's, which it accepts as well.

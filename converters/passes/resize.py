@@ -1,5 +1,6 @@
 """A QNN for another size of input, with the same weights and scales."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Sequence
@@ -8,16 +9,58 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.common.batches import Inputs, call_with, map_tensors, take_samples, tensors_of
 from lapis_snn.converters.axes import per_axis
+from lapis_snn.converters.float_layers import departs, shapes_of
 from lapis_snn.converters.rules.rule import Shape
+from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer, wiring
 from lapis_snn.nn.network import Layer, QuantizedNetwork
+from lapis_snn.nn.signature import tensors_in
 
 
 def resized(network: QuantizedNetwork, input_shape: Sequence[int]) -> QuantizedNetwork:
-    """Run an empty sample of each size through the layers, and refit those that state a size."""
+    """The QNN for ``input_shape``, or a ``ValueError`` that names what is fixed to its own."""
     shape = _checked(network, input_shape)
-    old = {layer.name: tuple(x.shape[1:]) for layer, x in network.trace(network.example(1))}
+    old = shapes_of(network, network.example(1))
+    refitted, own = _refitted_layers(network, old, shape), old[network.names[0]]
+    if any(shape[axis] != own[axis] for axis in network.signature.fixed_axes):
+        raise ValueError(
+            f"cannot freeze for inputs shaped {list(shape)}: the model works out a number or a "
+            f"branch from its input's size, which the QNN holds for {list(own)} only. "
+            "Quantize the model at this size"
+        )
+    return refitted
+
+
+def find_fixed_axes(
+    model: nn.Module, traced: QuantizedNetwork, shapes: dict[str, Shape], batch: Inputs
+) -> list[int]:
+    """The axes along which a larger sample makes ``model`` and its refitted trace differ."""
+    x, *others = tensors_of(take_samples(batch, slice(1)))
+    if others or not x.is_floating_point():
+        return []
+    fixed = []
+    for axis, size in enumerate(x.shape[1:]):
+        # Both keep what the size leaves when it is divided by the network's strides, if those are
+        # powers of two and either divide it, or are small.
+        for larger in (2 * size, size + 32):
+            probe = x.index_select(axis + 1, torch.arange(larger, device=x.device) % size)
+            inputs = map_tensors(lambda _, probe=probe: probe.clone(), batch)  # type: ignore[misc]
+            # A size that either refuses tells nothing.
+            with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                found = tensors_in(_refitted_layers(traced, shapes, probe.shape[1:])(probe))
+                if departs(traced, probe, found, tensors_in(call_with(model, inputs))):
+                    fixed.append(axis)
+                break
+    return fixed
+
+
+def _refitted_layers(
+    network: QuantizedNetwork, old: dict[str, Shape], shape: Shape
+) -> QuantizedNetwork:
+    """Run an empty sample of the new size through the layers, and refit those that state a size."""
+    shape, device = tuple(shape), device_of(network)
     # The model may have worked these out from the size, which holds while strides divide alike.
     derived = any(isinstance(x, wiring.Pad | wiring.Resample) for x in network.steps)
     new: dict[str, Shape] = {}
@@ -30,7 +73,7 @@ def resized(network: QuantizedNetwork, input_shape: Sequence[int]) -> QuantizedN
                 module.shape = shape  # type: ignore[assignment]
             elif before != after:
                 module = _refitted(module, before[0], after[0], derived)
-            result: Tensor = module(*(torch.zeros(1, *x) for x in after))
+            result: Tensor = module(*(torch.zeros(1, *x, device=device) for x in after))
             if inputs and isinstance(module, wiring.Offset | wiring.Scale | wiring.Add):
                 _check_broadcast(before, old[name], after, tuple(result.shape[1:]))
         except (RuntimeError, ValueError, IndexError) as error:

@@ -8,6 +8,7 @@ from lapis_snn.converters.rules import (  # noqa: F401
     fire,
     linear,
     matrix_product,
+    means,
     norm,
     padding,
     pointwise,

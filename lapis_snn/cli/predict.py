@@ -48,12 +48,13 @@ def run(args: argparse.Namespace) -> Result:
                 f"{args.model} gives no class scores: its output is NaN or not a vector"
             )
         label = int(logits.argmax())
+        shares = logits if model.signature.softmax == "softmax" else logits.softmax(0)
         predictions.append(
             {
                 "image": image,
                 "class": names[label] if names else str(label),
                 "label": label,
-                "probability": logits.softmax(0)[label].item(),
+                "probability": shares[label].item(),
             }
         )
     if args.plot:

@@ -15,7 +15,12 @@ Inputs = Tensor | Mapping[str, Tensor]
 
 
 def inputs_of(batches: Batches) -> Iterator[Any]:
-    """Yield each batch's inputs, of an iterable of inputs or of ``(inputs, labels)``.
+    """Yield each batch's inputs, of an iterable of inputs or of ``(inputs, labels)``."""
+    return (inputs for inputs, _ in with_labels(batches))
+
+
+def with_labels(batches: Batches) -> Iterator[tuple[Any, Any]]:
+    """Yield each batch's inputs, with its labels or None.
 
     A lone tensor or dict is one batch: iterating over it would give samples or keywords.
     """
@@ -34,7 +39,8 @@ def inputs_of(batches: Batches) -> Iterator[Any]:
                 "each batch must be a tensor, a dict of tensors or (inputs, labels), "
                 f"got {type(strangers[0]).__name__}"
             )
-        yield inputs if isinstance(inputs, Tensor) else dict(inputs)
+        labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+        yield inputs if isinstance(inputs, Tensor) else dict(inputs), labels
 
 
 def tensors_of(x: Inputs) -> list[Tensor]:
@@ -73,6 +79,14 @@ def concatenated(batches: list[Any]) -> Any:
 
 def call_with(model: Callable[..., Any], x: Inputs) -> Any:
     return model(x) if isinstance(x, Tensor) else model(**x)
+
+
+def real_tokens(x: Inputs, result: Tensor) -> Tensor | None:
+    """Where a result for each token is not that of padding, if ``x`` has a mask that says so."""
+    mask = x.get(MASK_KEYWORD) if isinstance(x, Mapping) else None
+    if mask is None or mask.dim() != 2 or result.dim() < 3 or result.shape[:2] != mask.shape:
+        return None
+    return mask.bool().view(*mask.shape, *[1] * (result.dim() - 2))
 
 
 def nan_samples(x: Inputs) -> Tensor:

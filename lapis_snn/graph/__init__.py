@@ -14,7 +14,7 @@ from lapis_snn.graph.nodes.pool import MaxPool, SumPool
 from lapis_snn.graph.nodes.product import Product
 from lapis_snn.graph.nodes.score import Score
 from lapis_snn.graph.nodes.shape import Concat, Pad, PadSpikes, Permute, Reshape, Take
-from lapis_snn.graph.nodes.text import Embed, Tokens
+from lapis_snn.graph.nodes.text import Embed, MaskedMean, Tokens
 from lapis_snn.graph.nodes.tokens import (
     Gather,
     Group,

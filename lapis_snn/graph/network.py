@@ -120,14 +120,15 @@ class FrozenNetwork(Network[Node]):
     def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
         """The logits in the float model's units. A sample that holds a NaN gets NaN."""
         results: dict[str, list[Tensor]] = {name: [] for name in self.signature.outputs}
-        fused = self._fused()
-        for piece in self.pieces(self.signature.gather(x, others, named)):
+        fused, batch = self._fused(), self.signature.gather(x, others, named)
+        for piece in self.pieces(batch):
             spoiled = nan_samples(piece)
             for node, value in self._walk(piece, fused):
                 if node.name in results:
                     value[spoiled] = torch.nan
                     results[node.name].append(value)
-        return self.signature.result({name: torch.cat(parts) for name, parts in results.items()})
+        joined = {name: torch.cat(parts) for name, parts in results.items()}
+        return self.signature.result(joined, batch)
 
     def _fused(self) -> dict[str, Node]:
         """The affinities that hold many pairs, and that only their own mixing reads."""

@@ -92,11 +92,9 @@ class Network(nn.Module, Generic[Entry]):
         return True
 
     def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
-        outputs, traced = (
-            self.signature.outputs,
-            self.trace(self.signature.gather(x, others, named)),
-        )
-        return self.signature.result({x.name: value for x, value in traced if x.name in outputs})
+        batch, outputs = self.signature.gather(x, others, named), self.signature.outputs
+        values = {layer.name: value for layer, value in self.trace(batch) if layer.name in outputs}
+        return self.signature.result(values, batch)
 
     def trace(self, x: Inputs) -> Iterator[tuple[Entry, Tensor]]:
         """Run the layers in order, and yield each with its output."""

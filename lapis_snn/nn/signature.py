@@ -2,12 +2,14 @@
 
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from lapis_snn.common.batches import Inputs
+
+SOFTMAXES = ("softmax", "log_softmax")
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,17 @@ class Signature:
         inputs: For each keyword, the layer that reads it, or None if nothing does. The keyword of
             a lone unnamed input is ``""``.
         returns: A layer's name, None, or one of ``{"tuple": [...]}``, ``{"list": [...]}``,
-            ``{"dict": {...}}`` and ``{"fields": {...}}``, a named tuple, of more of the same.
+            ``{"dict": {...}}`` and ``{"fields": {...}}``, a named tuple, of more of the same. Or
+            it is a `last_step` after one of these, such as ``{"softmax -1": [...]}``.
+        padded: The keywords of the sentences that are padded to ``length``, if they are shorter.
+        fixed_axes: The axes of a sample at whose other sizes the model does something else.
     """
 
     inputs: dict[str, str | None]
     returns: Any
+    padded: Sequence[str] = ()
+    length: int = 0
+    fixed_axes: Sequence[int] = ()
 
     @staticmethod
     def for_layers(layers: Mapping[str, Sequence[str]], given: "Signature | None") -> "Signature":
@@ -45,7 +53,8 @@ class Signature:
     def renamed(self, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> "Signature":
         """With other names for some layers."""
         readers = {key: name and inputs.get(name, name) for key, name in self.inputs.items()}
-        return Signature(readers, _mapped(self.returns, lambda name: outputs.get(name, name)))
+        returns = mapped(self.returns, lambda name: outputs.get(name, name))
+        return replace(self, inputs=readers, returns=returns)
 
     def gather(self, x: Any, others: Sequence[Tensor], named: Mapping[str, Tensor]) -> Inputs:
         """One batch, of a call's arguments: a tensor, a dict, or tensors in order or by keyword."""
@@ -67,22 +76,49 @@ class Signature:
         if not isinstance(x, Mapping) or x.keys() != self.inputs.keys():
             got = ", ".join(x) if isinstance(x, Mapping) else "one tensor"
             raise ValueError(f"this network takes {self._wanted()}, got {got or 'none'}")
+        self._missing_tokens(x)
         return {layer: x[keyword] for keyword, layer in self.inputs.items() if layer is not None}
 
-    def result(self, values: Mapping[str, Tensor]) -> Any:
-        """The layers' values, packed as the float model packed them."""
-        return _packed(self.returns, values)
+    def result(self, values: Mapping[str, Tensor], x: Inputs | None = None) -> Any:
+        """The layers' values, finished and packed as the float model's are for the input ``x``."""
+        return _packed(self.returns, values, 0 if x is None else self._missing_tokens(x))
+
+    @property
+    def softmax(self) -> str:
+        """Which of `SOFTMAXES` the first result ends in, if any."""
+        returns = self.returns
+        while isinstance(returns, dict):
+            [(kind, parts)] = returns.items()
+            if (step := kind.split()[0]) in SOFTMAXES:
+                return step
+            returns = next(filter(None, parts.values() if isinstance(parts, dict) else parts))
+        return ""
+
+    def _missing_tokens(self, x: Inputs) -> int:
+        if not self.padded or not isinstance(x, Mapping):
+            return 0
+        lengths = {keyword: x[keyword].shape[-1] for keyword in self.padded}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"the inputs must hold as many tokens, got {lengths}; pad them alike")
+        return self.length - lengths[self.padded[0]]
 
     def _wanted(self) -> str:
         return "one tensor" if "" in self.inputs else f"the inputs {', '.join(self.inputs)}"
 
 
+def last_step(step: str, axis: int, returns: Any) -> Any:
+    """``returns`` after one of `SOFTMAXES`, or after ``"unpad"``, along a negative ``axis``."""
+    return {f"{step} {axis}": [returns]}
+
+
 def outline(result: Any, name_of: Callable[[Any], Any]) -> Any:
     """The ``returns`` of a model's result, in which ``name_of`` names each tensor."""
-    if result is None:
+    # Hugging Face's cache serves the next call, and a converted network keeps nothing for it.
+    if result is None or any(kind.__name__.endswith("Cache") for kind in type(result).__mro__):
         return None
     if isinstance(result, Mapping):
-        return {"dict": {key: outline(x, name_of) for key, x in result.items()}}
+        kept = {key: x for key, x in result.items() if key != "past_key_values"}
+        return {"dict": {key: outline(x, name_of) for key, x in kept.items()}}
     if isinstance(result, tuple) and hasattr(result, "_fields"):
         return {"fields": {key: outline(getattr(result, key), name_of) for key in result._fields}}
     if isinstance(result, tuple | list):
@@ -94,7 +130,7 @@ def outline(result: Any, name_of: Callable[[Any], Any]) -> Any:
 def leaves(returns: Any) -> list[Any]:
     """What `outline` put in place of each tensor, in order."""
     found: list[Any] = []
-    _mapped(returns, found.append)
+    mapped(returns, found.append)
     return found
 
 
@@ -105,21 +141,30 @@ def tensors_in(result: Any) -> list[Tensor]:
     return [x for x in found if isinstance(x, Tensor)]
 
 
-def _mapped(returns: Any, function: Callable[[Any], Any]) -> Any:
+def mapped(returns: Any, function: Callable[[Any], Any]) -> Any:
+    """``returns``, with ``function`` of each of its `leaves` in that one's place."""
     if not isinstance(returns, dict):
         return None if returns is None else function(returns)
     [(kind, parts)] = returns.items()
     if isinstance(parts, dict):
-        return {kind: {key: _mapped(part, function) for key, part in parts.items()}}
-    return {kind: [_mapped(part, function) for part in parts]}
+        return {kind: {key: mapped(part, function) for key, part in parts.items()}}
+    return {kind: [mapped(part, function) for part in parts]}
 
 
-def _packed(returns: Any, values: Mapping[str, Tensor]) -> Any:
+def _packed(returns: Any, values: Mapping[str, Tensor], missing: int) -> Any:
     if not isinstance(returns, dict):
         return None if returns is None else values[returns]
     [(kind, parts)] = returns.items()
-    if isinstance(parts, list):
-        packed = [_packed(part, values) for part in parts]
+    if isinstance(parts, dict):
+        named = {key: _packed(part, values, missing) for key, part in parts.items()}
+        return named if kind == "dict" else namedtuple("Result", named)(**named)
+    packed = [_packed(part, values, missing) for part in parts]
+    if kind in ("list", "tuple"):
         return packed if kind == "list" else tuple(packed)
-    named = {key: _packed(part, values) for key, part in parts.items()}
-    return named if kind == "dict" else namedtuple("Result", named)(**named)
+    (step, axis), [x] = kind.split(), packed
+    # Lava's ports and latencies are packed in the same way.
+    if not isinstance(x, Tensor):
+        return x
+    if step == "unpad":
+        return x.narrow(int(axis), 0, max(0, x.shape[int(axis)] - missing))
+    return {"softmax": x.softmax, "log_softmax": x.log_softmax}[step](int(axis))

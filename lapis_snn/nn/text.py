@@ -46,6 +46,18 @@ class Embedding(nn.Module):
         return f"{self.rows}, {self.width}"
 
 
+class MaskedMean(nn.Module):
+    """The mean of ``[B, N, C]`` over the places at which ``tokens`` are not ``padding``."""
+
+    def __init__(self, padding: int) -> None:
+        super().__init__()
+        self.padding = padding
+
+    def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
+        real = (tokens != self.padding)[..., None]
+        return x.where(real, 0).sum(1) / real.sum(1).clamp(min=1)
+
+
 def checked_tokens(x: Tensor, shape: tuple[int, ...], pads: bool) -> Tensor:
     """A batch of samples of ``shape``, in int64."""
     if not isinstance(x, Tensor) or (x.is_floating_point() and x.numel()):
@@ -53,6 +65,12 @@ def checked_tokens(x: Tensor, shape: tuple[int, ...], pads: bool) -> Tensor:
         raise ValueError(f"token ids and masks must be tensors of whole numbers, got {got}")
     if pads and x.dim() == 2 and x.shape[1] < shape[0]:
         x = nn.functional.pad(x, [0, shape[0] - x.shape[1]])
+    if x.dim() == 2 == len(shape) + 1 and x.shape[1] < shape[0]:
+        raise ValueError(
+            f"this network takes {shape[0]} tokens, got {x.shape[1]}; padding would change its "
+            "result, as it does a mean or the last token, so quantize it on sentences of this "
+            "length, or give the model an attention_mask that all of it heeds"
+        )
     if x.shape[1:] != shape:
         raise ValueError(
             f"this network takes tokens shaped [batch, {', '.join(map(str, shape))}], got "

@@ -65,7 +65,7 @@ def distill(
     >>> from lapis_snn.converters import quantize
     >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 2)), torch.randn(64, 4)
     >>> qnn = distill(quantize(model, [x], window=63), model, x.split(16), windows=(31, 15))
-    >>> qnn["input"].window
+    >>> qnn["1.codes"].window
     15
     """
     check_student(qnn)

@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 from lapis_snn.converters import quantize
+from lapis_snn.converters.passes.report_loss import unreported
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import Split
 from lapis_snn.hosts.running import device_of
@@ -101,12 +101,10 @@ def _after_conversion(split: Split, recipe: Recipe) -> Split:
 
 def _convert(model: Classifier, split: Split, recipe: Recipe) -> QuantizedNetwork:
     samples = batches(split, spread(len(split), _MOST_CALIBRATING).tolist())
-    with warnings.catch_warnings():
-        # Its advice is to fine-tune, which comes next.
-        warnings.filterwarnings("ignore", "quantize lost much")
-        qnn = quantize(
-            model, samples, recipe.window, recipe.weight_bits, normalize=recipe.normalize
-        )
+    # Its advice is to fine-tune, which comes next.
+    with unreported():
+        settings: Any = {"input_window": None, "normalize": recipe.normalize}
+        qnn = quantize(model, samples, recipe.window, recipe.weight_bits, **settings)
     processes.share_state(qnn)
     return qnn
 

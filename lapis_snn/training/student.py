@@ -66,7 +66,7 @@ class Student(nn.Module):
             if self.spike_penalty and type(layer) in (Quantizer, Staircase):
                 spikes.append(_soft_spikes(layer, value))
                 neurons += value.numel()
-        result = self.qnn.signature.result(outputs)
+        result = self.qnn.signature.result(outputs, x)
         errors += map(result_error, tensors_in(result), wanted)
         loss = self.distillation * sum(errors) + self.spike_penalty * sum(spikes) / max(1, neurons)
         return result, torch.as_tensor(loss)
@@ -90,7 +90,7 @@ class Student(nn.Module):
         def lesson(x: Inputs) -> tuple[list[Tensor], dict[str, Tensor]]:
             values = {y.name: value for y, value in network.trace(x) if y.name in needed}
             features = {own: values[other] for own, other in partners.items()}
-            return tensors_in(network.signature.result(values)), features
+            return tensors_in(network.signature.result(values, x)), features
 
         return lesson
 

@@ -48,7 +48,7 @@ class ConvertedNetwork(base.MemoryModule, HostNetwork):
         x = map_tensors(self._repeated_batch, self.snn.signature.gather(x_seq, others, named))
         stages = [self._advance(x, steps) for steps in self._stage_steps]
         joined = {name: torch.cat([stage[name] for stage in stages]) for name in stages[0]}
-        return self.snn.signature.result(joined)
+        return self._packed(joined, x)
 
     def _repeated_batch(self, x_seq: Tensor) -> Tensor:
         if x_seq.shape[:1] != (self.steps,) or (x_seq.nan_to_num() != x_seq[0].nan_to_num()).any():

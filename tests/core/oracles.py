@@ -539,6 +539,17 @@ def embed_positions():
     return embed(1, positions)
 
 
+@case
+def masked_mean():
+    def mean(membrane, ids):
+        rows = [row for row, token in zip(membrane, ids, strict=True) if token != 1]
+        return 256 * sum(rows, 0 * membrane[0]) // max(1, len(rows))
+
+    inputs = [("membrane", (5, 3)), ("tokens", (5,))]
+    work = {"membrane": 15, "multiplication": 3}
+    return Case(graph.MaskedMean, inputs, "membrane", (3,), {"padding": 1}, mean, work)
+
+
 def masked(node_type, fields, row_of):
     """Two groups of two heads. ``row_of(head, q, keys, offsets)`` weighs the keys that are seen."""
     offsets, hidden = ints(0, 9, 2, 2, 4, 5), ints(0, 3, 2, 1, 4, 5) == 0

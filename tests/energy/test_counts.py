@@ -72,7 +72,7 @@ def test_the_dense_count_agrees_with_torchs_flop_counter(seed):
     model, batch = random_network(seed)
     with FlopCounterMode(display=False) as counter:
         model(batch[:1])
-    report = energy.estimate(freeze(quantize(model, [batch])), [batch])
+    report = energy.estimate(freeze(quantize(model, [batch], 15, input_window=15)), [batch])
     assert 2 * report.total.dense_macs == counter.get_total_flops()
 
 
@@ -85,7 +85,7 @@ def test_synaptic_counts_follow_the_recorded_spikes_through_padding_groups_and_p
         nn.Linear(6 * 4 * 4, 7),
     )
     batch = torch.randn(5, 4, 9, 9)
-    snn = to_snn(freeze(quantize(model, [batch])))
+    snn = to_snn(freeze(quantize(model, [batch], 15, input_window=15)))
     fired = {name: spikes.sum(0) for name, spikes in snn.record(batch).items()}
     layers = energy.estimate(snn, batch.split(2)).layers
 

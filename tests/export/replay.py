@@ -159,6 +159,11 @@ def product(node, first, second):
     return weights * (codes(node, second) - node.zero_point)
 
 
+def masked_mean(node, x, tokens):
+    real = (tokens != node.padding)[..., None]
+    return 256 * (x * real).sum(1) // real.sum(1).clip(min=1)
+
+
 def batch_axes(node):
     return 2 if node.kind == "counts" else 1
 
@@ -173,6 +178,7 @@ RULES = {
     "EncodeOnLadder": lambda n: n.window - (n.input[..., None] >= np.float64(n.levels)).sum(-1),
     "Tokens": lambda n: n.input,
     "Embed": embed,
+    "MaskedMean": masked_mean,
     "Product": product,
     "Linear": lambda n, x: n.gain * (codes(n, x) @ n.weight.T) + n.bias,
     "Conv": conv,

@@ -143,7 +143,7 @@ def test_the_latency_is_that_of_the_energy_report(input_window):
     cnn = nn.Sequential(
         nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(18, 3)
     )
-    report = loihi_fit(freeze(quantize(cnn, [x], input_window=input_window)))
+    report = loihi_fit(freeze(quantize(cnn, [x], 15, input_window=input_window)))
     assert (report.latency_steps, report.steps_per_sample) == (input_window + 15, input_window)
     vit = trained_on_noise(lapis_vit("tiny", image_size=4, channels=1, classes=10), 1, 4, 4)
     assert loihi_fit(vit).latency_steps == energy.estimate(vit, firing_rate=0.5).latency_steps
@@ -189,7 +189,7 @@ def test_an_all_zero_layer_is_refused(snn, refused):
 def test_every_node_has_a_process_or_is_refused_by_name(refused):
     later = {"DotAffinity", "Ladder", "Mix", "Norm", "Pad", "Take"}
     later |= {"PadSpikes", "Product", "Tokens", "Embed", "EncodeOnLadder"}
-    later |= {"MaskedAffinity", "MaskedDotAffinity"}
+    later |= {"MaskedAffinity", "MaskedDotAffinity", "MaskedMean"}
     ours = {x for x in NODE_TYPES if x.__module__.startswith("lapis_snn.")}
     assert {node_type.__name__ for node_type in ours - set(_RULES)} == later
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())

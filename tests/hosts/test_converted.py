@@ -36,7 +36,7 @@ def convnet():
         nn.Linear(72, 5),
     )
     x = torch.randn(16, 2, 8, 8)
-    return to_snn(freeze(quantize(model, [x], window=9))), x[:3]
+    return to_snn(freeze(quantize(model, [x], 9, input_window=9))), x[:3]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,9 @@ def sparse():
     """Dead zones, which spare a class token, and Lapis attention with copies of q and k."""
     torch.manual_seed(0)
     x = torch.randn(32, 4, 6)
-    return to_snn(freeze(quantize(ClassTokenTransformer(), [x], 7, sparsity=0.5))), x[:3]
+    return to_snn(
+        freeze(quantize(ClassTokenTransformer(), [x], 7, input_window=7, sparsity=0.5))
+    ), x[:3]
 
 
 def drive(net, x):
@@ -108,7 +110,9 @@ def test_multi_step_mode_gives_the_same_logits_also_under_autocast(transformer):
 
 def test_several_inputs_and_results_pass_through_a_host(host):
     batch = TwoWays.batch(32)
-    snn = to_snn(freeze(quantize(TwoWays(), [batch], 31, layer_windows={"extra": 50})))
+    snn = to_snn(
+        freeze(quantize(TwoWays(), [batch], 31, input_window=31, layer_windows={"extra": 50}))
+    )
     net = host.ours.ConvertedNetwork(snn)
     *_, last = (net(**batch) for _ in range(net.steps))
     torch.testing.assert_close(last, snn(batch), rtol=0, atol=0)

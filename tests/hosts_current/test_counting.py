@@ -71,7 +71,7 @@ def test_spikingjellys_monitors_see_spikes_and_membranes():
 def test_spikingjelly_monitors_and_counts_a_converted_network():
     x = torch.rand(6, 8)
     model = nn.Sequential(nn.Linear(8, 7), nn.ReLU(), nn.Linear(7, 3))
-    snn = to_snn(freeze(quantize(model, [x])))
+    snn = to_snn(freeze(quantize(model, [x], 15, input_window=15)))
     net = for_spikingjelly.ConvertedNetwork(snn, step_mode="m")
     recorded = monitor.OutputMonitor(net, jelly_neurons.BaseNode)
     synaptic = counted(op_counter.SynOpCounter(), net, x.expand(net.steps, *x.shape))

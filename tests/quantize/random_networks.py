@@ -95,12 +95,12 @@ class Draw:
         )
 
 
-def random_network(seed):
+def random_network(seed, batch=None):
     """A model in evaluation mode, and a batch for it."""
     torch.manual_seed(seed)
     draw = Draw(seed)
     shape = draw.pick((2, 11), (3, 7, 8), (1, 6, 6))
-    batch = draw.pick(torch.rand, torch.randn)(48, *shape)
+    batch = draw.pick(torch.rand, torch.randn)(48, *shape) if batch is None else batch
     kinds = [draw.conv, draw.norm, draw.relu, draw.relu, draw.pool, draw.residual, draw.joined]
     model, x = nn.Sequential(), batch
 

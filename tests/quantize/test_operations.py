@@ -4,10 +4,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
+from lapis_snn import load, save
 from lapis_snn import nn as ours
-from lapis_snn.converters import freeze, quantize
+from lapis_snn.converters import freeze, quantize, to_snn
 from lapis_snn.models import lapis_vit
 from tests.quantize.support import Apply, assert_converts, relative_error
+from tests.support import need
 
 SHIFT = torch.tensor([0.5, -0.2, 0.1, 0.0]).view(1, 4, 1, 1)
 
@@ -28,7 +30,13 @@ def with_shape_logic(x):
     return x.view(batch, channels, -1).reshape(len(x), -1)
 
 
+def norm_of_channels(x):
+    centred = x - x.mean(1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(2).mean(1, keepdim=True) + 0.1)
+
+
 FUNCTIONS = {
+    "layer norm with channels first": norm_of_channels,
     "torch.relu": torch.relu,
     "relu as a method": lambda x: x.relu(),
     "relu6": lambda x: F.relu6(8 * x),
@@ -202,3 +210,13 @@ def test_freeze_traces_functions_between_our_layers():
     qnn = Apply(forward, input=ours.InputQuantizer((2, 6)), head=ours.QuantizedLinear(6, 3)).eval()
     batch = torch.rand(16, 2, 6)
     assert relative_error(freeze(qnn)(batch), qnn(batch)) < 1e-3
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(-1), nn.LogSoftmax(1), nn.Softmax2d()])
+def test_a_last_softmax_is_applied_to_the_logits(last, tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), last), torch.randn(16, 3, 5, 6)
+    save(to_snn(freeze(assert_converts(model, x, tolerance=0.01))), tmp_path / "snn")
+    snn = load(tmp_path / "snn")
+    assert relative_error(snn(x), model(x)) < 0.01
+    host = need("lapis_snn.neurons.spikingjelly").ConvertedNetwork(snn, step_mode="m")
+    assert torch.equal(host(x[:1].expand(host.steps, -1, -1, -1, -1)).sum(0), snn(x[:1]))

@@ -85,7 +85,7 @@ def test_an_operation_without_a_spiking_form_is_named(function, reason):
     "layer",
     [
         nn.BatchNorm1d(4, track_running_stats=False),
-        nn.Softmax(1),
+        nn.Softmax(0),
         nn.TransformerEncoderLayer(4, 1, 8),
     ],
     ids=lambda layer: type(layer).__name__,

@@ -7,8 +7,9 @@ from torch.nn import functional as F
 
 from benchmarks.studies.small_networks import CausalTCN, Detector, UNet
 from lapis_snn import load, save
-from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
-from tests.quantize.support import Apply
+from lapis_snn.converters import freeze, quantize, to_snn, verify
+from lapis_snn.nn.signature import tensors_in
+from tests.quantize.support import Apply, relative_error
 
 
 def classifier():
@@ -40,7 +41,8 @@ def test_a_network_converts_and_freezes_again_for_another_size(make, old, new, t
     qnn, x = load(tmp_path / "qnn"), torch.randn(4, *new)
     integer_net = freeze(qnn, input_shape=new)
     assert verify(integer_net, to_snn(integer_net), [x[:1]])
-    assert compare(model, integer_net, [x]).error < 0.04
+    pairs = zip(tensors_in(integer_net(x)), tensors_in(model(x)), strict=True)
+    assert all(relative_error(*pair) < 0.04 for pair in pairs)
     assert freeze(qnn).input_shape == old
 
 
@@ -58,3 +60,33 @@ def test_a_layer_of_fixed_size_is_named(last, shape, reason):
     qnn = quantize(nn.Sequential(nn.Conv2d(3, 2, 2, 2), last), [torch.randn(8, 3, 8, 8)], 255)
     with pytest.raises(ValueError, match=reason):
         freeze(qnn, input_shape=shape)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x: x.sum((2, 3)) / (x.shape[2] * x.shape[3]),
+        lambda x: F.interpolate(x, scale_factor=0.5, mode="area"),
+    ],
+)
+def test_a_mean_follows_the_new_size(last):
+    model, x = nn.Sequential(nn.Conv2d(3, 2, 1), Apply(last)), torch.randn(4, 3, 12, 10)
+    qnn = quantize(model, [torch.randn(32, 3, 8, 8)], 255)
+    assert relative_error(freeze(qnn, input_shape=(3, 12, 10))(x), model(x)) < 0.03
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x: x / x.shape[3] ** 0.5,
+        lambda x: F.interpolate(x, (4, x.shape[3] // 2), mode="area"),
+        lambda x: x.relu() if x.shape[3] > 10 else x,
+    ],
+)
+def test_a_number_from_the_old_size_is_refused_on_its_own_axis_only(last, tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 2, 1), Apply(last)), torch.randn(4, 3, 12, 8)
+    save(quantize(model, [torch.randn(32, 3, 8, 8)], 255), tmp_path / "qnn")
+    qnn = load(tmp_path / "qnn")
+    assert relative_error(freeze(qnn, input_shape=(3, 12, 8))(x), model(x)) < 0.03
+    with pytest.raises(ValueError, match="from its input's size"):
+        freeze(qnn, input_shape=(3, 8, 12))

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lapis_snn import load, save
-from lapis_snn.converters import freeze, quantize, to_snn, verify
+from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
+from lapis_snn.nn.signature import tensors_in
 from tests.quantize.support import Apply, assert_converts, relative_error
 from tests.support import need
 
@@ -131,3 +132,72 @@ def test_a_sentence_depends_neither_on_its_padding_nor_on_its_batch(tmp_path):
 def test_attention_that_cannot_be_kept_is_refused(mix, reason):
     with pytest.raises(ValueError, match=reason):
         quantize(Attention(mix), [sentences()["input_ids"]])
+
+
+class Encoder(nn.Module):
+    """``pool(tokens, mask)`` of one block's tokens."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.embed, self.pool = nn.Embedding(30, 8), pool
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, input_ids, attention_mask):
+        tokens = self.layer(self.embed(input_ids), src_key_padding_mask=attention_mask == 0)
+        return self.pool(tokens, attention_mask)
+
+
+def as_sentence_transformers(x, mask):
+    mask = mask.unsqueeze(-1).expand(x.size()).float()
+    return torch.sum(x * mask, 1) / torch.clamp(mask.sum(1), min=1e-9)
+
+
+def cut(batch, length):
+    return {key: x[:, :length] for key, x in batch.items()}
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        as_sentence_transformers,
+        lambda x, mask: x.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, keepdim=True),
+        lambda x, mask: (x * (mask / mask.sum(1, True))[..., None]).sum(1, keepdim=True),
+        lambda x, mask: (x[:, 0], x[:, 1:].mT, x.softmax(-1)),
+    ],
+)
+@torch.no_grad()
+def test_a_shorter_sentence_gets_the_models_own_result(pool, tmp_path):
+    model, short = Encoder(pool).eval(), cut(sentences(16), 5)
+    short["attention_mask"][:] = 1 if isinstance(model(**short), tuple) else short["attention_mask"]
+    save(quantize(model, [sentences()], 127, attention="dot"), tmp_path / "qnn")
+    qnn = load(tmp_path / "qnn")
+    save(to_snn(freeze(qnn)), tmp_path / "snn")
+    snn = load(tmp_path / "snn")
+    assert verify(freeze(qnn), snn, [short])
+    for network in (qnn, snn):
+        pairs = zip(tensors_in(network(short)), tensors_in(model(**short)), strict=True)
+        assert all(relative_error(*pair) < 0.05 for pair in pairs)
+    with pytest.raises(ValueError, match="as many tokens"):
+        snn(short["input_ids"], sentences(16)["attention_mask"])
+
+
+@pytest.mark.parametrize(
+    "pool", [lambda x, _: x.mean(1), lambda x, _: x[:, -1], lambda x, _: x.flip(1)]
+)
+def test_a_shorter_sentence_is_refused_where_padding_would_change_its_result(pool):
+    qnn = quantize(Encoder(pool), [sentences(8)], attention="dot")
+    for network in (qnn, freeze(qnn)):
+        with pytest.raises(ValueError, match="takes 8 tokens, got 5; padding would change"):
+            network(cut(sentences(2), 5))
+
+
+@torch.no_grad()
+def test_gpt2_gives_the_logits_of_the_last_real_token():
+    transformers = need("transformers")
+    sizes = {"vocab_size": 30, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.2)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(30, (48, LENGTH))
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    snn, short = to_snn(freeze(quantize(model, [batch], 127, attention="dot"))), cut(batch, 5)
+    assert relative_error(snn(short)["logits"][:, -1], model(**short).logits[:, -1]) < 0.08
+    assert compare(model, snn, [short, batch]).error < 0.12

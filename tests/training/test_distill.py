@@ -79,7 +79,7 @@ def share_of_additions(qnn, x):
 def test_training_reaches_a_sparsity_and_wins_back_some_of_what_it_loses(model, x):
     untrained, unseen = quantize(model, [x], 31, sparsity=0.7), torch.randn(1024, 6)
     options = {"epochs": 4, "sparsity": 0.7, "learning_rate": 0.02}
-    trained = distill(quantize(model, [x], 31), model, x.split(32), **options)
+    trained = distill(quantize(model, [x], 31, input_window=31), model, x.split(32), **options)
     assert 0.26 < share_of_additions(trained, unseen) < 0.32
     errors = [compare(model, qnn, [unseen]).error for qnn in (trained, untrained)]
     assert errors[0] < 0.9 * errors[1]
@@ -159,6 +159,6 @@ def test_a_lapis_vit_learns_from_a_teacher_and_is_saved_with_its_shorter_window(
     ],
 )
 def test_bad_arguments_are_refused(changes, message, model, x):
-    arguments = {"qnn": quantize(model, [x[:64]]), "teacher": model, "batches": [x]}
+    arguments = {"qnn": quantize(model, [x[:64]], 15), "teacher": model, "batches": [x]}
     with pytest.raises(ValueError, match=message):
         distill(**arguments | changes)

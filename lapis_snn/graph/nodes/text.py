@@ -28,3 +28,19 @@ class Embed(Wire):
 
     def cost(self, *inputs: Activity) -> Cost:
         return Cost([Work("table", self.neurons, signed_bits(self.bound), "read")])
+
+
+class MaskedMean(Wire):
+    """The mean over the tokens that are no ``padding``, in ``PARTS`` of the membranes' unit."""
+
+    PARTS = 256
+    padding: int
+
+    def on_codes(self, membrane: Tensor, tokens: Tensor) -> Tensor:
+        real = (tokens != self.padding)[..., None]
+        return self.PARTS * (membrane * real).sum(1) // real.sum(1).clamp(min=1)
+
+    def cost(self, *inputs: Activity) -> Cost:
+        bits = signed_bits(self.bound)
+        division = Work("multiplication", self.neurons, bits, "multiply")
+        return Cost([Work("membrane", inputs[0].node.neurons, bits), division])
