@@ -92,9 +92,7 @@ class Table:
         if len(self.preamble) == LONGEST_PREAMBLE or not (rows or self.header):
             raise ValueError(f"it holds no lines with a number for each of {', '.join(names)}")
         # Sorting a spreadsheet moves its header below the numbers.
-        self.header = self.header or next(
-            filter(None, map(self._as_header, filter(NAME.search, rows))), None
-        )
+        self.header = self.header or self._as_header(next(filter(has_content, rows[::-1]), ""))
         first = rows[0] if rows else ""
         # Commas among as many words as the header has are decimal signs.
         words = first.replace('"', "").split()
