@@ -3,7 +3,7 @@
 from lapis_snn.converters.compare import compare
 from lapis_snn.converters.comparison import Comparison
 from lapis_snn.converters.export.lava.export import export_lava, load_lava, loihi_fit
-from lapis_snn.converters.export.nir import export_nir
+from lapis_snn.converters.export.nir import export_nir, nir_spikes
 from lapis_snn.converters.export.vectors import export_vectors
 from lapis_snn.converters.freeze import freeze, to_snn
 from lapis_snn.converters.from_brevitas import from_brevitas
@@ -23,6 +23,7 @@ __all__ = [
     "load_lava",
     "load_pretrained",
     "loihi_fit",
+    "nir_spikes",
     "quantize",
     "to_snn",
     "verify",

@@ -13,7 +13,9 @@ from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.converters.frontend.trace import trace
 from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Signal, as_membrane
+from lapis_snn.converters.passes.rescale_for_loihi import rescaled_for_loihi
 from lapis_snn.converters.passes.resize import resized
+from lapis_snn.converters.passes.stream_neurons import with_stream_neurons
 from lapis_snn.converters.rules import RULES, own_layers
 from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.graph import IntegerNetwork, Readout, SpikingNetwork
@@ -31,7 +33,11 @@ Network = TypeVar("Network", bound=FrozenNetwork)
 
 @torch.no_grad()
 def freeze(
-    qnn: nn.Module, *, weight_bits: int | None = None, input_shape: Sequence[int] | None = None
+    qnn: nn.Module,
+    *,
+    weight_bits: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    target: str | None = None,
 ) -> IntegerNetwork:
     """Fold batch norm away, and turn a QNN into integer weights, thresholds and tables.
 
@@ -44,6 +50,9 @@ def freeze(
         weight_bits: Round the weights to this many bits, and not to those they trained with.
         input_shape: Take samples of this shape, and not of the one that it was calibrated on.
             A layer whose size is fixed is then refused by name.
+        target: ``"loihi"`` keeps to the numbers of that chip's stock neurons, so that `export_lava`
+            needs no others and `export_nir` takes it. Weights and residual streams are rounded
+            once more; `compare` says what that costs. Attention and norms are refused.
 
     >>> from lapis_snn.models import lapis_vit
     >>> qnn = lapis_vit("tiny", image_size=8, channels=1, classes=10)
@@ -54,6 +63,8 @@ def freeze(
         raise ValueError("this network is frozen already; freeze takes a QNN")
     if not isinstance(qnn, nn.Module):
         raise ValueError(f"freeze takes a QNN, got {type(qnn).__name__}; load opens a saved one")
+    if target not in (None, "loihi"):
+        raise ValueError(f'target must be "loihi" or None, got {target!r}')
     check_not_spiking(qnn, "freeze")
     qnn, prune_alike = unpruned_copy(unwrapped(qnn))
     with cpu_by_default(), torch.autocast("cpu", enabled=False):
@@ -62,7 +73,11 @@ def freeze(
         _set_weight_bits(network.layers, weight_bits)
         if input_shape is not None:
             network = resized(network, input_shape)
-        frozen = _labelled(lower(network, Builder()), qnn)
+        if target is None:
+            frozen = lower(network, Builder())
+        else:
+            frozen = rescaled_for_loihi(lower(with_stream_neurons(network), Builder()))
+        frozen = _labelled(frozen, qnn)
     if input_shape is not None and frozen.preprocessing is not None:
         frozen.preprocessing = dataclasses.replace(frozen.preprocessing, shape=frozen.input_shape)
     return prune_alike(frozen)

@@ -10,18 +10,21 @@ import torch
 from torch import Tensor
 
 from lapis_snn.common.batches import Inputs, count_samples, refuse_nan, to_device
-from lapis_snn.common.files import PathLike, check_writable, replacing
+from lapis_snn.common.files import PathLike, as_path, check_writable, replacing
+from lapis_snn.converters.export.hex_files import check_folder, write_hex_files
 from lapis_snn.graph import NODE_TYPES, SpikingNetwork
 from lapis_snn.graph.nodes.linear import by_step
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.ops.spiking import reference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The vectors of all samples are held in memory.
 _MOST_VALUES = 2**28
 
 
-def export_vectors(snn: FrozenNetwork, x: Inputs, path: PathLike) -> None:
+def export_vectors(
+    snn: FrozenNetwork, x: Inputs, path: PathLike, *, hex_folder: PathLike | None = None
+) -> None:
     """Write each node's integers, and its spike times and membranes for ``x``, as a ``.npz`` file.
 
     The manual's page on test vectors gives the format, and each node's arithmetic.
@@ -30,6 +33,7 @@ def export_vectors(snn: FrozenNetwork, x: Inputs, path: PathLike) -> None:
         snn: From `to_snn`. An integer network stands for the SNN that it would give.
         x: One batch, as the network takes it.
         path: The file to write, under exactly this name.
+        hex_folder: Also write each array into this folder, as a file for Verilog's ``$readmemh``.
 
     >>> import tempfile
     >>> from lapis_snn.converters import freeze, quantize
@@ -42,18 +46,23 @@ def export_vectors(snn: FrozenNetwork, x: Inputs, path: PathLike) -> None:
     (dtype('int8'), (4, 2))
     """
     check_writable(path)
+    folder = None if hex_folder is None else check_folder(hex_folder)
+    if folder and folder.resolve() == as_path(path).resolve():
+        raise ValueError(f"{folder} cannot be both the file and the folder of hex files")
     _check(snn, x)
     network = SpikingNetwork(snn)
     nodes = [{"type": type(node).__name__} | node.settings() for node in network]
     graph = {"format": FORMAT_VERSION, "nodes": nodes} | asdict(network.signature)
-    arrays: dict[str, Any] = {"graph": np.array(json.dumps(graph))}
+    arrays: dict[str, Any] = {}
     for node in network:
         arrays |= {f"{node.name}/{key}": _array(x) for key, x in node.named_buffers()}
     pieces = [_run(network, to_device(piece, network.device)) for piece in network.pieces(x)]
     for key in list(pieces[0]):
         arrays[key] = np.concatenate([piece.pop(key) for piece in pieces])
     with replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, **arrays)
+        np.savez_compressed(file, graph=np.array(json.dumps(graph)), **arrays)
+    if folder:
+        write_hex_files(folder, arrays, graph)
 
 
 def _check(snn: Any, x: Inputs) -> None:
@@ -106,11 +115,13 @@ class _Watched(ModuleType):
     def __getattr__(self, name: str) -> Any:
         return getattr(reference, name)
 
-    def fire(self, membrane: Tensor, threshold: Tensor, window: int) -> Tensor:
+    def fire(self, membrane: Tensor, threshold: Tensor, *coding: int) -> Tensor:
         self.seen = {"held": membrane.long(), "fall": threshold.long().expand_as(membrane)}
         return torch.zeros_like(membrane, dtype=torch.uint8)
 
-    def fire_on_ladders(self, membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
+    def fire_on_ladders(
+        self, membrane: Tensor, upper: Tensor, lower: Tensor, *signed: bool
+    ) -> Tensor:
         self.seen = {"held": membrane.long()}
         return torch.zeros_like(membrane, dtype=torch.uint8)
 

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weight-bits", type=positive, metavar="N", help="2 to 8 (default: as trained, or 8)"
     )
+    parser.add_argument("--target", choices=("loihi",), help="keep to the chip's stock neurons")
     add_data_arguments(parser, required=False)
     group = parser.add_argument_group("a pretrained model")
     group.add_argument("--calibrate", metavar="PHOTOS", help="any folder of images; no labels")
@@ -138,8 +139,9 @@ def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork]:
     model = load(args.model)
     if isinstance(model, SpikingNetwork):
         raise ValueError(f"{args.model} is an SNN already; convert takes the QNN that train saved")
-    ready = isinstance(model, IntegerNetwork) and args.weight_bits is None
-    return model, model if ready else freeze(model, weight_bits=args.weight_bits)
+    if isinstance(model, IntegerNetwork) and not (args.weight_bits or args.target):
+        return model, model
+    return model, freeze(model, weight_bits=args.weight_bits, target=args.target)
 
 
 def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork, list[Tensor]]:
@@ -193,7 +195,7 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwor
         )
     if args.save_qnn:
         save(qnn, args.save_qnn)
-    return model, freeze(qnn), unseen
+    return model, freeze(qnn, target=args.target), unseen
 
 
 def _augmented(paths: Any, preprocessing: Any, recipe: Recipe, seed: int) -> Iterable[Tensor]:

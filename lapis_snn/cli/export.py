@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--to", required=True, choices=("lava", "nir", "vectors"))
     parser.add_argument("--out", required=True, metavar="FILE", help="where to write the export")
+    parser.add_argument("--hex", metavar="FOLDER", help="also write the vectors for $readmemh")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--dry-run", action="store_true", help="only report how it fits Loihi")
     choice.add_argument(
@@ -48,6 +49,8 @@ def run(args: argparse.Namespace) -> Result:
         )
     if args.to != "lava" and (args.verify or args.dry_run):
         raise ValueError("--verify and --dry-run concern Lava and Loihi, so they need --to lava")
+    if args.hex and args.to != "vectors":
+        raise ValueError("--hex is a form of test vectors, so it needs --to vectors")
     model = _open(args.model)
     if args.to == "nir":
         nodes = len(export_nir(model, out).nodes)
@@ -56,9 +59,10 @@ def run(args: argparse.Namespace) -> Result:
         if not isinstance(model, FrozenNetwork):
             raise ValueError("test vectors are of one-spike networks; export blocks --to lava")
         x = concatenated(list(inputs_of(_samples(model, args))))
-        export_vectors(model, x, out)
+        export_vectors(model, x, out, hex_folder=args.hex)
         samples = count_samples(x)
-        return Result({"out": str(out), "samples": samples}, f"saved {out}, of {samples:,} samples")
+        saved = f"saved {out}{f' and {args.hex}' * bool(args.hex)}, of {samples:,} samples"
+        return Result({"out": str(out), "samples": samples}, saved)
     if args.dry_run:
         report = loihi_fit(model, _samples(model, args) if has_data else None)
         return Result({"out": None} | report.to_dict(), str(report), failed=not report.fits)

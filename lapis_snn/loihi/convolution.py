@@ -78,9 +78,31 @@ class Convolution:
     def regrouped(self) -> "Convolution":
         """The same sums from few enough groups for Lava, with zeros between those that join."""
         groups = self.geometry.groups
-        fewer = max(count for count in range(1, LARGEST_SETTING + 1) if groups % count == 0)
-        joined = groups // fewer
+        return self._in_groups(max(x for x in range(1, LARGEST_SETTING + 1) if groups % x == 0))
+
+    def _in_groups(self, fewer: int) -> "Convolution":
+        joined = self.geometry.groups // fewer
         blocks = self.weight.unflatten(0, (fewer, joined, -1))[:, :, :, None]
         own = torch.eye(joined, dtype=blocks.dtype).view(joined, 1, joined, 1, 1, 1)
         weight = (blocks * own).flatten(3, 4).flatten(0, 2)
         return replace(self, weight=weight, geometry=self.geometry._replace(groups=fewer))
+
+    def ungrouped(self) -> "Convolution":
+        """The same sums from one group."""
+        return self._in_groups(1)
+
+    def after(self, tiles: "Convolution") -> "Convolution":
+        """The one convolution that does both; the windows of ``tiles`` just cover its input."""
+        stride, padding, dilation, _ = self.geometry
+        sides, own = tiles.geometry.stride, self.ungrouped().weight.double()
+        if max(sides) == 1:
+            weight = torch.einsum("oihw,ic->ochw", own, tiles.weight[:, :, 0, 0].double())
+            geometry = Geometry(stride, padding, dilation)
+        else:
+            stride, padding, gaps = (
+                [x * side for x, side in zip(pair, sides, strict=True)]
+                for pair in (stride, padding, dilation)
+            )
+            weight = torch.conv_transpose2d(own, tiles.weight.double(), stride=gaps)
+            geometry = Geometry(stride, padding)
+        return Convolution(weight.round().long(), geometry, tiles.input_shape)

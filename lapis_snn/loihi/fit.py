@@ -10,15 +10,22 @@ from lapis_snn.loihi.limits import CORES_ON_A_CHIP, INPUT_BITS, SOURCES, STATE_B
 
 
 class Peaks(NamedTuple):
-    """The largest sizes that a layer's synaptic input and state reached on some data."""
+    """The largest sizes that a layer's synaptic input and state reached on some data.
+
+    For stock one-spike neurons also how many fired out of turn, and how many for a zero.
+    """
 
     input: float | None = None
     state: float | None = None
+    misfires: int = 0
+    zeros: int = 0
 
     @staticmethod
     def largest(parts: "Iterable[Peaks]") -> "Peaks":
         """One layer's peaks over several batches."""
-        return Peaks(*(None if None in x else max(x) for x in zip(*parts, strict=True)))
+        *sizes, misfires, zeros = zip(*parts, strict=True)
+        largest_input, state = (None if None in x else max(x) for x in sizes)
+        return Peaks(largest_input, state, sum(misfires), sum(zeros))
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class LayerFit:
         cores: An estimate for its neurons, with the synapses that reach them.
         seen_input_bits: Enough for the synaptic input on the data that was given, if any.
         seen_state_bits: Likewise for the state.
+        misfires: How often on that data a stock one-spike neuron's sum passed its range.
     """
 
     name: str
@@ -59,6 +67,7 @@ class LayerFit:
     cores: int = 0
     seen_input_bits: int | None = None
     seen_state_bits: int | None = None
+    misfires: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,9 @@ class FitReport:
         steps_per_sample: How often a new sample can enter. None for slayer blocks, which take
             as many steps as a sample has.
         seen_samples: On how many samples the widths were observed.
+        clock_synapses: Of a one-spike network on stock neurons, those that its clock feeds.
+        spikes: Of such a network in one sample, with its inputs' and without its clock's.
+        zero_spikes: How many of them stood for 0 in the samples seen. The SNN saves those.
     """
 
     layers: list[LayerFit]
@@ -79,6 +91,9 @@ class FitReport:
     latency_steps: int = 0
     steps_per_sample: int | None = None
     seen_samples: int = 0
+    clock_synapses: int = 0
+    spikes: int | None = None
+    zero_spikes: float | None = None
 
     @property
     def neurons(self) -> int:
@@ -112,6 +127,7 @@ class FitReport:
             f"{layer.name}: on this data {text}"
             for layer in self.layers
             for text in too_wide(layer.seen_input_bits, layer.seen_state_bits)
+            + [f"{layer.misfires:,} sums pass the range of its threshold"] * bool(layer.misfires)
         ]
 
     @property
@@ -128,9 +144,11 @@ class FitReport:
         """The same report, with what each layer reached on ``samples`` samples."""
         layers = []
         for layer, peak in zip(self.layers, peaks, strict=True):
-            inputs, state = (None if size is None else signed_bits(size) for size in peak)
-            layers.append(replace(layer, seen_input_bits=inputs, seen_state_bits=state))
-        return replace(self, layers=layers, seen_samples=samples)
+            inputs, state = (None if size is None else signed_bits(size) for size in peak[:2])
+            seen = replace(layer, seen_input_bits=inputs, seen_state_bits=state)
+            layers.append(replace(seen, misfires=peak.misfires))
+        zeros = sum(peak.zeros for peak in peaks) / samples if self.spikes else None
+        return replace(self, layers=layers, seen_samples=samples, zero_spikes=zeros)
 
     def to_dict(self) -> dict[str, Any]:
         """The report in plain types, for JSON."""
@@ -163,6 +181,14 @@ class FitReport:
             f"Loihi 2 cores: about {self.cores:,}, without routing tables; chips: {self.chips:,}",
             f"latency {self.latency_steps:,} steps{pace}",
         ]
+        if self.spikes:
+            zeros = (
+                "zeros too" if self.zero_spikes is None else f"{self.zero_spikes:,.0f} for zeros"
+            )
+            lines.append(
+                f"{self.clock_synapses:,} synapses are the clock's; "
+                f"{self.spikes:,} spikes a sample, {zeros}"
+            )
         if self.seen_samples:
             lines.append(f"widths in brackets were seen on {self.seen_samples:,} samples")
         for source in dict.fromkeys(SOURCES.values()):

@@ -12,6 +12,11 @@ CORES_ON_A_CHIP = 128
 NEURONS_IN_A_CORE = 8192
 BYTES_IN_A_CORE = 192 * 1024
 
+# Of one-spike networks on stock neurons. Two synapses, whose exponents differ by 8, carry a pulse
+# of up to 127 * 257, and one pulse must lift a voltage from 0 to above the threshold.
+LARGEST_PULSE = 127 * 257
+STOCK_THRESHOLD = LARGEST_PULSE - 1
+
 _BRIEF = "Intel's technology brief on Loihi 2 (2021)"
 _LIF = "Lava's bit-accurate LIF (lava.proc.lif.models)"
 _NETX = "lava-dl's netx (lava.lib.dl.netx.utils)"

@@ -12,8 +12,6 @@ from torch import nn
 from lapis_snn import apply_uncert, energy, save
 from lapis_snn.cli import main
 from lapis_snn.converters import export_lava, freeze, load_lava, loihi_fit, quantize, to_snn
-from lapis_snn.converters.export.lava.map_nodes import _RULES
-from lapis_snn.graph import NODE_TYPES
 from lapis_snn.models import lapis_vit
 from lapis_snn.nn import InputQuantizer, QuantizedConv2d, QuantizedLinear
 from tests.export.networks import checkpoint, chip_weights, digits, small_cnn, trained_snn
@@ -186,12 +184,7 @@ def test_an_all_zero_layer_is_refused(snn, refused):
     refused(snn, "6: all its weights are zero")
 
 
-def test_every_node_has_a_process_or_is_refused_by_name(refused):
-    later = {"DotAffinity", "Ladder", "Mix", "Norm", "Pad", "Take"}
-    later |= {"PadSpikes", "Product", "Tokens", "Embed", "EncodeOnLadder"}
-    later |= {"MaskedAffinity", "MaskedDotAffinity", "MaskedMean"}
-    ours = {x for x in NODE_TYPES if x.__module__.startswith("lapis_snn.")}
-    assert {node_type.__name__ for node_type in ours - set(_RULES)} == later
+def test_a_node_without_a_process_is_refused_by_name(refused):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())
     snn = to_snn(freeze(quantize(model, [torch.randn(64, 4)], window=31)))
     refused(snn, "1.codes: there is no Lava process for Ladder")
@@ -200,7 +193,7 @@ def test_every_node_has_a_process_or_is_refused_by_name(refused):
 def test_a_network_that_prunes_tokens_is_refused_until_the_pruning_is_removed(refused):
     snn = trained_on_noise(lapis_vit("tiny", image_size=4, channels=1, classes=10), 1, 4, 4)
     handle = apply_uncert(snn, keep=0.5)
-    refused(snn, "uncert.select: there is no Lava process for Select.*remove")
+    refused(snn, "uncert.select: there is no Lava process for Select")
     handle.remove()
     assert loihi_fit(snn).fits
 

@@ -5,9 +5,17 @@ import pytest
 import torch
 from torch import nn
 
-from lapis_snn.converters import export_nir
+from lapis_snn.converters import export_nir, nir_spikes
 from lapis_snn.nn import LaplexLinear
-from tests.export.networks import checkpoint, chip_weights, small_cnn, trained_snn
+from tests.export.networks import (
+    STOCK_MODELS,
+    checkpoint,
+    chip_weights,
+    digits,
+    for_loihi,
+    small_cnn,
+    trained_snn,
+)
 from tests.support import need
 
 nir, snntorch, _ = need("nir"), need("snntorch"), need("nirtorch")
@@ -148,11 +156,79 @@ def test_delays_and_a_readout_are_written_as_the_nodes_that_nir_has_for_them(tmp
     assert np.allclose([chain[4].tau_syn, chain[4].tau_mem], [[2e-4], [4e-4]])
 
 
+@pytest.mark.parametrize("make", STOCK_MODELS, ids=lambda make: make.__name__)
+@torch.no_grad()
+def test_both_importers_give_the_logits_of_a_network_for_loihi(make, tmp_path):
+    snn, x = for_loihi(make), digits(100)[0]
+    export_nir(snn, tmp_path / "net.nir")
+    exchange = need("spikingjelly.activation_based.nir_exchange")
+    imported = exchange.import_from_nir(nir.read(tmp_path / "net.nir"), step_mode="m")
+    spikes, expected = nir_spikes(snn, x), snn(x)
+    assert len(expected.unique(dim=0)) > 20
+    logits = imported(spikes)[0].cumsum(0).sum(0)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
+    assert torch.equal(logits.argmax(1), expected.argmax(1))
+    logits = imported_spikes(tmp_path / "net.nir", spikes[:, 0]).cumsum(0).sum(0)
+    torch.testing.assert_close(logits, expected[0], rtol=0, atol=1e-5)
+
+
+def test_a_convolution_for_loihi_keeps_its_shared_weights(tmp_path):
+    snn = for_loihi(STOCK_MODELS[0])
+    nodes = export_nir(snn, tmp_path / "net.nir").nodes
+    (written,) = (x for name, x in nodes.items() if name.endswith("inner_1_synapses"))
+    assert written.weight.tolist() == snn["inner.0"].weight.tolist()
+
+
+FEEDBACK = {
+    "dense": ((6,), {"linear_features": 6}),
+    "one to one": ((6,), {"all_to_all": False, "V": torch.linspace(-1, 1, 6)}),
+    "convolution": ((2, 4, 4), {"conv2d_channels": 2, "kernel_size": 3}),
+}
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["first", "behind synapses"])
+@pytest.mark.parametrize("kind", FEEDBACK)
+@torch.no_grad()
+def test_recurrent_leaky_neurons_keep_their_spikes(kind, first, tmp_path):
+    shape, options = FEEDBACK[kind]
+    before = nn.Identity() if first else nn.Linear(6, 6) if len(shape) == 1 else nn.Conv2d(2, 2, 1)
+    net = nn.Sequential(before, snntorch.RLeaky(0.8, init_hidden=True, **options, **ZERO))
+    inputs = 2 * torch.randn(30, 3, *shape)
+    export_nir(net, tmp_path / "net.nir", input_shape=shape)
+    expected = torch.stack([net(step) for step in inputs])
+    assert expected.sum() > 20
+    assert torch.equal(with_state(tmp_path / "net.nir", inputs), expected)
+
+
+def with_state(path, inputs):
+    network, state, spikes = need("snntorch.import_nir").import_from_nir(nir.read(path)), None, []
+    for step in inputs:
+        fired, state = network(step, state)
+        spikes.append(fired)
+    return torch.stack(spikes)
+
+
+@torch.no_grad()
+def test_recurrent_synaptic_neurons_keep_their_spikes_with_the_reset_that_the_warning_gives(
+    tmp_path,
+):
+    linear, neuron = nn.Linear(5, 6), snntorch.RSynaptic(0.6, 0.8, linear_features=6, **ZERO)
+    with pytest.warns(UserWarning, match=r"mem = mem \* \(1 - spk\)"):
+        export_nir([linear, neuron], tmp_path / "net.nir")
+    inputs, expected, (spk, syn, mem) = 2 * torch.randn(30, 3, 5), [], torch.zeros(3, 3, 6)
+    for step in inputs:
+        spk, syn, mem = neuron(linear(step), spk, syn, mem)
+        mem = mem * (1 - spk)
+        expected.append(spk)
+    assert sum(expected).sum() > 20
+    assert torch.equal(with_state(tmp_path / "net.nir", inputs), torch.stack(expected))
+
+
 def fire_once_networks():
     yield nn.Sequential(nn.Linear(4, 4), need("lapis_snn.neurons.snntorch").TTFSLeaky(0.9)), "1"
     node = need("lapis_snn.neurons.spikingjelly").TTFSLIFNode()
     yield nn.ModuleDict({"inner": nn.Sequential(node)}), "inner.0"
-    yield trained_snn(small_cnn(), steps=1), "3"
+    yield trained_snn(small_cnn(), steps=1), "SpikingNetwork"
     yield small_cnn(), "3"
 
 
@@ -181,6 +257,8 @@ def test_a_subclass_of_leaky_is_refused_though_snntorch_writes_it_as_a_lif(tmp_p
     [
         (lambda: leaky(reset_mechanism="subtract"), 'reset_mechanism="zero"'),
         (lambda: synaptic(reset_delay=True), "reset_delay=False"),
+        (lambda: snntorch.RLeaky(0.5, all_to_all=False, reset_mechanism="zero"), "reset_delay"),
+        (lambda: snntorch.RLeaky(0.5, linear_features=3, **ZERO), r"takes \[3\], but gets \[4\]"),
         (lambda: snntorch.Synaptic(1.0, 0.5, **ZERO), "give it a small leak"),
         (lambda: nn.BatchNorm1d(4, track_running_stats=False), "running statistics"),
         (lambda: nn.TransformerEncoderLayer(4, 1), "list of its layers in running order"),

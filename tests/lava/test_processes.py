@@ -12,7 +12,8 @@ from torch import nn
 from lapis_snn import load, save
 from lapis_snn.cli import main
 from lapis_snn.converters import export_lava, freeze, load_lava, loihi_fit, quantize, to_snn
-from lapis_snn.graph import Fire, Narrow, Rectify, SpikingNetwork
+from lapis_snn.graph import Affinity, Fire, Narrow, Rectify, SpikingNetwork
+from lapis_snn.graph.nodes.attention import affinity_table
 from lapis_snn.models import lapis_vit
 from lapis_snn.nn import (
     InputQuantizer,
@@ -23,7 +24,7 @@ from lapis_snn.nn import (
     Quantizer,
     wiring,
 )
-from tests.export.networks import digits, small_cnn, trained_snn
+from tests.export.networks import TwoWays, digits, quantized, small_cnn, three_inputs, trained_snn
 from tests.support import ROOT
 
 
@@ -66,7 +67,7 @@ class CrossAttention(nn.Module):
 def converted_cnn():
     layers = [nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)]
     cnn = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 10)).eval()
-    return trained_snn(quantize(cnn, [digits(256)]).train())
+    return trained_snn(quantize(cnn, [digits(256)], 15, input_window=15).train())
 
 
 def narrowed_cnn():
@@ -104,7 +105,40 @@ def residual_cnn():
     return snn
 
 
+class Signed(nn.Module):
+    """Values of both signs under a max pool, in a grouped convolution, in tokens and in a skip."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.grouped = nn.Conv2d(1, 6, 3), nn.Conv2d(6, 6, 3, padding=1, groups=2)
+        self.tokens, self.head = nn.Linear(9, 4), nn.Linear(24, 10)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.stem(x), 2)
+        return self.head(self.tokens((x + self.grouped(x)).flatten(2)).flatten(1))
+
+
+def signed_cnn():
+    snn = to_snn(freeze(quantized(Signed)))
+    assert all(node.signed for node in snn if node.fires)
+    return snn
+
+
+def signed_attention():
+    """`quantize` mixes values by a node that has no process, so q and k get their signs here."""
+    nodes = list(trained_snn(CrossAttention()))
+    (affinity,) = (node for node in nodes if isinstance(node, Affinity))
+    for node in nodes:
+        if node.name in affinity.inputs:
+            node.signed, node.zero_point = True, node.window
+    tables = affinity_table(torch.tensor([9.0, 20.0]), longest=4 * 2 * affinity.window)
+    affinity.signed, (affinity.mantissas, affinity.octaves) = True, tables
+    return SpikingNetwork(nodes)
+
+
 NETWORKS = {
+    "signed CNN with dead zones": signed_cnn,
+    "signed attention": signed_attention,
     "residual CNN with two windows": residual_cnn,
     "converted CNN": converted_cnn,
     "narrowed CNN": narrowed_cnn,
@@ -132,22 +166,8 @@ def test_the_command_verifies_the_transformer_of_the_demo_on_twenty_digits(tmp_p
     assert json.loads(capsys.readouterr().out)["verified_samples"] == 20
 
 
-class TwoWays(nn.Module):
-    """Two of its three inputs meet, and its outputs are ready in different steps."""
-
-    def __init__(self):
-        super().__init__()
-        self.image, self.table, self.apart = nn.Linear(64, 6), nn.Linear(3, 6), nn.Linear(3, 2)
-        self.head = nn.Linear(6, 4)
-
-    def forward(self, image, table, other):
-        hidden = self.image(image.flatten(1)) + self.table(table)
-        return {"logits": self.head(hidden.relu()), "more": (hidden, self.apart(other))}
-
-
 def test_several_inputs_and_outputs_with_a_zero_point_for_each_channel(tmp_path):
-    table = torch.randn(64, 3) * torch.tensor([1, 10, 100]) + torch.tensor([0, -20, 50])
-    x = {"image": digits(64)[0], "table": table, "other": -table}
+    x = three_inputs()
     snn = to_snn(freeze(quantize(TwoWays(), [x], window=9, input_window=31)))
     x = {key: batch[:6] for key, batch in x.items()}
     export_lava(snn, tmp_path / "net.h5")

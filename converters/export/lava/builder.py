@@ -9,7 +9,9 @@ from scipy.sparse import csr_matrix
 
 from lapis_snn.converters.export.lava.circuit import Circuit, Outlet, Stage
 from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel, Tap
-from lapis_snn.converters.export.lava.matrices import is_identity
+from lapis_snn.converters.export.lines import dead_zones, wiring_of
+from lapis_snn.converters.export.matrices import is_identity
+from lapis_snn.graph import Node
 from lapis_snn.loihi.fit import (
     LayerFit,
     overflow_notes,
@@ -65,8 +67,10 @@ class Builder:
             judged.append(replace(fit, problems=problems, notes=notes))
         return judged
 
-    def spikes(self, stage: int, start: int, size: int, window: int) -> Flow:
-        return Flow.of(Outlet(stage, "s_out"), start, np.full(size, window))
+    def spikes(self, stage: int, start: int, node: Node) -> Flow:
+        """The node's codes less the silent one, from the stage that sends its lines."""
+        lines = np.full(node.coding.lines * node.neurons, node.window)
+        return Flow.of(Outlet(stage, "s_out"), start, lines).moved(wiring_of(node))
 
     def synapses(self, charge: Charge) -> Outlet:
         """Stock synapses, which answer one step late."""
@@ -160,10 +164,9 @@ class Builder:
         stage = self.add(fit, sources, start=ready, window=0, **parameters)
         return Flow.of(Outlet(stage, "m_out"), ready, reach / 2**shifts)
 
-    def fire(
-        self, name: str, flow: Flow, threshold: np.ndarray, head_start: np.ndarray, window: int
-    ) -> Flow:
+    def fire(self, node: Node, flow: Flow, threshold: np.ndarray, head_start: np.ndarray) -> Flow:
         """Give a membrane's neurons a threshold, or hand it to new ones if they have one."""
+        name, (window, signed), lines = node.name, node.coding, node.coding.lines
         held = self.settle(name, flow)
         if "threshold" in self.circuit.stages[held.taps[0].outlet.stage].parameters:
             held = self.neurons(name, held)
@@ -172,14 +175,18 @@ class Builder:
         stage = self.circuit.stages[at]
         stage.name = name
         stage.parameters.update(threshold=threshold, head_start=head_start, window=window)
-        largest = max((tap.reach + np.abs(head_start)).max(), threshold.max() * window)
+        stage.parameters.update(signed=signed, dead_zone=dead_zones(node).flatten().numpy())
+        held_most = (tap.reach + np.abs(head_start) + signed * (window + 1) * threshold).max()
+        largest = max(held_most, threshold.max() * window)
         self.fits[at] = replace(
             self.fits[at],
             name=name,
+            neurons=lines * len(threshold),
+            cores=max(self.fits[at].cores, cores_for(lines * len(threshold), REGISTERS)),
             thresholds=(int(threshold.min()), int(threshold.max())),
             state_bits=max(signed_bits(largest), self.fits[at].state_bits or 0),
         )
-        return self.spikes(at, tap.start, len(threshold), window)
+        return self.spikes(at, tap.start, node)
 
 
 def cores_of(weights: csr_matrix, registers: int) -> int:

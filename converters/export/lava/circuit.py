@@ -9,11 +9,11 @@ from scipy.sparse import csr_matrix
 
 from lapis_snn.nn.signature import Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Outlet(NamedTuple):
-    """An output port of a stage. The network's inputs count as stages -1, -2 and so on."""
+    """A stage's output port or voltage. The network's inputs count as stages -1, -2 and so on."""
 
     stage: int
     port: str
@@ -56,12 +56,14 @@ class Circuit:
     Attributes:
         encoders: The settings of each `Encode` node, which the host runs.
         signature: How the network is called, in the names of its encoders and outputs.
-        period: A new sample enters after this many steps: the longest window.
+        period: A new sample enters after this many steps.
+        stock: Whether all stages are Lava's own. An input then fires for 0 too, after its window.
     """
 
     encoders: list[dict[str, Any]]
     signature: Signature
     period: int
+    stock: bool = False
     stages: list[Stage] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 
@@ -75,6 +77,7 @@ def write_circuit(file: Any, circuit: Circuit) -> None:
         "encoders": circuit.encoders,
         "signature": asdict(circuit.signature),
         "period": circuit.period,
+        "stock": circuit.stock,
         "outputs": [output[:3] for output in circuit.outputs],
     }
     file.attrs.update(lapis_snn_format=FORMAT_VERSION, circuit=json.dumps(header))
@@ -113,7 +116,8 @@ def read_circuit(file: Any) -> Circuit:
         for index, (name, outlet, latency) in enumerate(header["outputs"])
     ]
     signature = Signature(**header["signature"])
-    return Circuit(header["encoders"], signature, header["period"], stages, outputs)
+    stock = header.get("stock", False)
+    return Circuit(header["encoders"], signature, header["period"], stock, stages, outputs)
 
 
 def _from_format_1(header: dict[str, Any], stages: list[Stage], unit: np.ndarray) -> Circuit:
@@ -127,7 +131,7 @@ def _from_format_1(header: dict[str, Any], stages: list[Stage], unit: np.ndarray
             stage.parameters["late"] = True
     output = Output("logits", Outlet(*header["output"]), header["latency"], unit)
     signature = Signature({"": encoder["name"]}, output.name)
-    return Circuit([encoder], signature, encoder["window"], stages, [output])
+    return Circuit([encoder], signature, encoder["window"], False, stages, [output])
 
 
 def _write_array(group: Any, key: str, values: Any) -> None:

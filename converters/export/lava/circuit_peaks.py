@@ -10,6 +10,7 @@ from torch import Tensor
 from lapis_snn.common.batches import Inputs, refuse_nan, to_device
 from lapis_snn.converters.export.lava.builder import Builder
 from lapis_snn.converters.export.lava.circuit import Outlet, Stage
+from lapis_snn.converters.export.lines import times_by_line
 from lapis_snn.graph import Attend, IntegerNetwork
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi.fit import Peaks
@@ -60,9 +61,8 @@ class _Pass:
             return self._membranes[index]
         if port == "s_out":
             name = circuit.encoders[-1 - index]["name"] if index < 0 else circuit.stages[index].name
-            window, values = self._network[name].window, self._values[name]
-            codes = values.reshape(len(values), -1).T.numpy()
-            return _Train(window, lambda step: (codes == window - step).astype(np.float32))
+            times = times_by_line(node := self._network[name], self._values[name]).T.numpy()
+            return _Train(node.window, lambda step: (times == step).astype(np.float32))
         stage = circuit.stages[index]
         [[source]] = stage.sources.values()
         sent = self._sent(source)
@@ -92,6 +92,8 @@ class _Pass:
         membrane = np.floor(total / 2.0 ** given["shifts"] + 0.5)
         self._membranes[index] = membrane = membrane.clip(min=0) if given["rectify"] else membrane
         held, level = membrane + given.get("head_start", 0), given.get("threshold", 0)
+        if stage.parameters.get("signed"):
+            held = np.abs(held - level * given["window"]) + level
         sizes = map(_largest, (total, held, level * given["window"]))
         self.peaks[index] = Peaks(state=max(largest, *sizes))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lapis_snn.common.batches import (
@@ -27,6 +28,7 @@ from lapis_snn.loihi.cuba_fit import fit_of_chain
 from lapis_snn.loihi.cuba_peaks import peaks_of_chain
 from lapis_snn.loihi.fit import FitReport, Peaks, refuse
 from lapis_snn.loihi.lava_import import require_lava
+from lapis_snn.loihi.one_spike import is_for_loihi
 from lapis_snn.nn.signature import tensors_in
 
 if TYPE_CHECKING:
@@ -65,13 +67,14 @@ def export_lava(
     """Write an HDF5 file that Lava's fixed-point simulator runs exactly, or refuse and write none.
 
     Args:
-        model: An SNN or its integer network, which becomes a graph of processes; or a chain of
-            slayer blocks, a list of them, or the ``state_dict`` of a chain of LAPLEX blocks,
-            which become a netx file.
+        model: An SNN or its integer network, which becomes a graph of processes: Lava's own
+            alone if it was frozen with ``target="loihi"``. Or a chain of slayer blocks, a list of
+            them, or the ``state_dict`` of a chain of LAPLEX blocks, which become a netx file.
         path: The file to write.
         verify_on: An iterable of inputs, or of ``(inputs, labels)``. The file is kept only if
-            the simulator gives the model's output for all of them. This alone needs Lava.
-            It warns if they pass the chip's widths, which the simulator's may exceed.
+            the simulator gives the model's output for all of them, and on stock one-spike neurons
+            every spike too. This alone needs Lava. It warns if they pass the chip's widths, which
+            those of custom processes exceed.
         input_shape: ``(C, H, W)``, for slayer's convolutions. By default it is that of the data,
             or else follows from the shapes that the blocks have seen.
 
@@ -138,6 +141,7 @@ class _Plan(NamedTuple):
     write: Callable[[Any], None]
     run: Callable[[Any], Any]
     peaks: Callable[[Any], list[Peaks]]
+    spikes: Callable[[Any], dict[int, np.ndarray]] | None = None
 
 
 def _plan(model: Any, input_shape: Sequence[int] | None, first: Any) -> _Plan:
@@ -146,7 +150,17 @@ def _plan(model: Any, input_shape: Sequence[int] | None, first: Any) -> _Plan:
         from lapis_snn.converters.export.lava.circuit import write_circuit
         from lapis_snn.converters.export.lava.circuit_peaks import peaks_of_circuit
         from lapis_snn.converters.export.lava.map_nodes import to_circuit
+        from lapis_snn.converters.export.lava.stock_stages import StockStages
 
+        if is_for_loihi(model):
+            stages = StockStages(model)
+            return _Plan(
+                stages.report,
+                functools.partial(write_circuit, circuit=stages.circuit),
+                lambda x: model(to_device(x, model.device)),
+                stages.peaks,
+                stages.spikes,
+            )
         builder = to_circuit(model)
         circuit = builder.circuit
         return _Plan(
@@ -195,14 +209,23 @@ def _observed(plan: _Plan, batches: Iterable[Any]) -> FitReport:
     return plan.report.with_peaks(list(map(Peaks.largest, zip(*peaks, strict=True))), sum(counts))
 
 
-def _verify(plan: _Plan, simulator: "LavaNetwork", samples: list[Any], report: FitReport) -> None:
+def _verify(plan: _Plan, simulator: Any, samples: list[Any], report: FitReport) -> None:
+    causes = "".join(f"; {overflow}" for overflow in report.overflows)
     for x in samples:
+        due = plan.spikes(x) if plan.spikes else {}
+        result, sent = simulator.watch(x, list(due)) if due else (simulator(x), {})
+        for stage, rows in due.items():
+            if not np.array_equal(sent[stage], rows):
+                raise ValueError(
+                    f"in Lava's simulator the spikes of {report.layers[stage].name} differ from "
+                    f"the model's, so nothing was written{causes}. Calibrate on inputs like these, "
+                    "or use a shorter window"
+                )
         found, expected = (
-            torch.cat([part.cpu().flatten() for part in tensors_in(run(x))])
-            for run in (simulator, plan.run)
+            torch.cat([part.cpu().flatten() for part in tensors_in(each)])
+            for each in (result, plan.run(x))
         )
         if differing := int((found != expected).sum()):
-            causes = "".join(f"; {overflow}" for overflow in report.overflows)
             raise ValueError(
                 f"Lava's simulator differs from the model in {differing:,} of {found.numel():,} "
                 f"outputs, so nothing was written{causes}. Where a state grows large, raise that "

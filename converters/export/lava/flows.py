@@ -9,7 +9,7 @@ from scipy.sparse import csr_matrix
 from torch import Tensor
 
 from lapis_snn.converters.export.lava.circuit import Outlet
-from lapis_snn.converters.export.lava.matrices import diagonal, heaviest_rows, identity
+from lapis_snn.converters.export.matrices import diagonal, heaviest_rows, identity
 from lapis_snn.loihi.convolution import Convolution
 
 

@@ -14,10 +14,11 @@ from scipy.sparse import csr_matrix
 from torch import Tensor
 
 from lapis_snn import graph
-from lapis_snn.converters.export.lava import matrices
+from lapis_snn.converters.export import matrices
 from lapis_snn.converters.export.lava.builder import REGISTERS, Builder, cores_of
 from lapis_snn.converters.export.lava.circuit import Circuit, Outlet, Output
-from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel
+from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel, Tap
+from lapis_snn.converters.export.lines import by_line, encoders_of
 from lapis_snn.graph.nodes.attention import GUARD_BITS, LARGEST_AFFINITY, MANTISSA_BITS
 from lapis_snn.graph.nodes.linear import Affine
 from lapis_snn.graph.runner import FrozenNetwork
@@ -30,10 +31,9 @@ Shapes = list[matrices.Shape]
 
 def to_circuit(network: FrozenNetwork) -> Builder:
     """Map a network onto processes that all run at once, each on a different sample."""
-    _check_nodes(network)
-    encoders = [node.settings() for node in network if not node.inputs]
+    check_nodes(network, has_process)
     period = max(node.window for node in network if node.fires)
-    builder = Builder(Circuit(encoders, network.signature, period))
+    builder = Builder(Circuit(encoders_of(network), network.signature, period))
     readers = Counter(name for node in network for name in node.inputs)
     flows: dict[str, Flow] = {}
     for node in network:
@@ -44,16 +44,16 @@ def to_circuit(network: FrozenNetwork) -> Builder:
     return builder
 
 
-def _check_nodes(network: FrozenNetwork) -> None:
-    strangers = {type(x): x for x in reversed(list(network)) if type(x) not in _RULES}
-    way_out = (
-        "call the remove() of apply_uncert's handle first"
-        if network.detour
-        else "export_vectors serves a chip of your own"
-    )
+def has_process(node: graph.Node) -> bool:
+    return type(node) in _RULES
+
+
+def check_nodes(network: FrozenNetwork, is_known: Callable[[graph.Node], bool]) -> None:
+    strangers = {type(x): x for x in reversed(list(network)) if not is_known(x)}
     refuse(
         [
-            f"{node.name}: there is no Lava process for {kind.__name__}; {way_out}"
+            f"{node.name}: there is no Lava process for {kind.__name__}; "
+            "export_vectors serves a chip of your own"
             for kind, node in strangers.items()
         ]
     )
@@ -72,7 +72,7 @@ def _flat(values: Tensor, node: graph.Node) -> np.ndarray:
 
 def _encode(builder: Builder, node: graph.Encode, shapes: Shapes) -> Flow:
     number = [encoder["name"] for encoder in builder.circuit.encoders].index(node.name)
-    return builder.spikes(-1 - number, 0, node.neurons, node.window)
+    return builder.spikes(-1 - number, 0, node)
 
 
 def _charges(
@@ -83,6 +83,8 @@ def _charges(
         kernel = _reached(weights, tap.matrix) if isinstance(weights, Kernel) else None
         if kernel and not kernel.convolution.weight.any():
             continue
+        if kernel and node.signed:
+            kernel, tap = _on_both_lines(kernel, tap)
         if node.pooled or kernel:
             outlet = builder.relay(node.inputs[0], tap, tap.start, spikes=True)
             (tap,) = Flow.of(outlet, tap.start, tap.matrix @ tap.reach).taps
@@ -91,8 +93,22 @@ def _charges(
                 Charge(node.name, tap, node.window, _flat(gain, node), node.pooled, kernel)
             )
     # Silence shows the bias, and with it all that a convolution's padding contributes.
-    silence = torch.zeros(1, *shapes[0], dtype=torch.uint8, device=node.bias.device)
+    silence = node.bias.new_full((1, *shapes[0]), node.coding.silent, dtype=torch.uint8)
     return Flow([], charges, _flat(node.on_codes(silence)[0], node))
+
+
+def _on_both_lines(kernel: Kernel, tap: Tap) -> tuple[Kernel, Tap]:
+    """In each group, channels of OFF lines with opposite weights follow those of the ON lines."""
+    shared = kernel.convolution
+    channels, *sides = shared.input_shape
+    block = tap.matrix.shape[0] // shared.geometry.groups if kernel.channels_first else channels
+    weight = torch.cat([shared.weight, -shared.weight], 1)
+    both = replace(shared, weight=weight, input_shape=(2 * channels, *sides))
+    return kernel._replace(convolution=both), replace(tap, matrix=by_line(tap.matrix, True, block))
+
+
+def _lines(x: Flow, signed: bool, block: int | None = None) -> Flow:
+    return replace(x, taps=[replace(t, matrix=by_line(t.matrix, signed, block)) for t in x.taps])
 
 
 def _reached(kernel: Kernel, wiring: csr_matrix) -> Kernel:
@@ -114,18 +130,9 @@ def _linear(builder: Builder, node: graph.Linear, shapes: Shapes, x: Flow) -> Fl
 
 
 def _convolution(builder: Builder, node: graph.Conv, shapes: Shapes, x: Flow) -> Flow:
-    # A convolution over one axis has a single column.
-    ones = [1] * (3 - len(node.shape))
-    padding = [*node.padding, *[[0, 0]] * len(ones)]
-    geometry = Geometry(
-        [*node.stride, *ones], list(map(min, padding)), [*node.dilation, *ones], node.groups
-    )
-    weight = node.weight.cpu().reshape(*node.weight.shape, *ones)
-    shared = Convolution(weight, geometry, (*shapes[0], *ones))
-    shared = shared.padded_further([after - before for before, after in padding])
+    shared = matrices.convolution_of(node, node.weight, shapes[0])
     if not shared.fits_lava:
-        unrolled = matrices.sliding(node, node.weight, shapes[0])
-        return _charges(builder, node, x, unrolled, node.gain, shapes)
+        return _charges(builder, node, x, matrices.unrolled(shared), node.gain, shapes)
     return _charges(builder, node, x, Kernel(shared, channels_first=True), node.gain, shapes)
 
 
@@ -166,31 +173,36 @@ def _sum_pool(builder: Builder, node: graph.SumPool, shapes: Shapes, x: Flow) ->
 
 
 def _max_pool(builder: Builder, node: graph.MaxPool, shapes: Shapes, x: Flow) -> Flow:
-    ones = torch.ones(node.shape[0], 1, *node.size, dtype=torch.int8)
-    pools = matrices.sliding(node, ones, shapes[0])
+    channels, *sides = shapes[0]
+    pools = matrices.unrolled(matrices.pool_of(node, (node.coding.lines * channels, *sides)))
+    size = pools.shape[0]
     fit = LayerFit(
         node.name,
         "FirstSpike",
         stock=False,
-        neurons=node.neurons,
+        neurons=size,
         synapses=pools.nnz,
         fan_in=int(pools.getnnz(1).max()),
-        state_bits=1,
+        state_bits=int(pools.getnnz(1).max()).bit_length() if node.signed else 1,
         cores=cores_of(pools, registers=1),
     )
-    sources = {"a_in": builder.gather(node.name, x, x.start, spikes=True)}
+    sources = {"a_in": builder.gather(node.name, _lines(x, node.signed), x.start, spikes=True)}
     timing = {"start": x.start, "window": node.window}
-    stage = builder.add(fit, sources, size=node.neurons, pools=pools, **timing)
-    return builder.spikes(stage, x.start, node.neurons, node.window)
+    # The largest value has the earliest spike among ON lines, and the latest among OFF lines.
+    awaited = np.where(np.arange(size) < node.neurons, 1, pools.getnnz(1))
+    stage = builder.add(fit, sources, size=size, pools=pools, awaited=awaited, **timing)
+    return builder.spikes(stage, x.start, node)
 
 
 def _fire(builder: Builder, node: graph.Fire, shapes: Shapes, x: Flow) -> Flow:
     threshold, head_start = _flat(node.threshold, node), _flat(node.head_start, node)
-    return builder.fire(node.name, x, threshold, head_start, node.window)
+    return builder.fire(node, x, threshold, head_start)
 
 
 def _affinity(builder: Builder, node: graph.Affinity, shapes: Shapes, q: Flow, k: Flow) -> Flow:
-    start, size, width = max(q.start, k.start), math.prod(node.shape), shapes[0][1]
+    # The distance of two values is the sum of their lines' distances.
+    q, k = (_lines(x, node.signed, block=1) for x in (q, k))
+    start, size, width = max(q.start, k.start), node.neurons, node.coding.lines * shapes[0][1]
     heads, queries, keys = node.shape
     # Octaves matter only by their differences, and only until a shift leaves nothing.
     rises = node.octaves.diff(prepend=node.octaves[:, :1]).clamp(max=MANTISSA_BITS + GUARD_BITS)
@@ -255,7 +267,7 @@ def _attend(builder: Builder, node: graph.Attend, shapes: Shapes, weights: Flow,
         start=start,
         window=node.window,
     )
-    return builder.spikes(stage, start + node.window, size, node.window)
+    return builder.spikes(stage, start + node.window, node)
 
 
 def _readout(builder: Builder, node: graph.Readout, shapes: Shapes, x: Flow) -> Flow:

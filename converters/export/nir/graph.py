@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from lapis_snn.common.batches import Inputs
 from lapis_snn.common.copies import copy_of
 from lapis_snn.common.extras import require
 from lapis_snn.common.files import PathLike, check_writable, replacing
 from lapis_snn.converters.export.lava.slayer_chain import read_chain
-from lapis_snn.converters.export.nir.layers import DT, LAYERS, array, cuba
-from lapis_snn.graph import Fire
+from lapis_snn.converters.export.nir.layers import DT, LAYERS, array, by_channel, cuba, feedback
+from lapis_snn.converters.export.nir.wiring import Wiring
+from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import fires_once, is_neuron
 from lapis_snn.loihi.cuba import CubaLayer, is_block
 from lapis_snn.loihi.limits import FULL_DECAY
+from lapis_snn.loihi.one_spike import is_for_loihi
 from lapis_snn.nn import InputQuantizer, LaplexLinear, Quantizer
 
 Nodes = Iterator[tuple[str, Any]]
@@ -37,17 +40,17 @@ _FOLDABLE = (nn.Linear, nn.Conv1d, nn.Conv2d)
 
 @torch.no_grad()
 def export_nir(model: Any, path: PathLike, *, input_shape: Sequence[int] | None = None) -> Any:
-    """Write a network of ordinary leaky neurons as a NIR graph, or refuse and write nothing.
-
-    NIR has no neuron that fires once, so first-spike and converted networks are refused.
+    """Write a network as a NIR graph, or refuse and write nothing.
 
     Args:
-        model: Slayer blocks, as `export_lava` takes them; or a ``Sequential`` or list of
-            ``LaplexLinear``; torch's or spikingjelly's ``Linear``, ``Conv1d``, ``Conv2d``, batch
-            norms, ``AvgPool2d`` and ``Flatten``; snntorch's ``Leaky`` and ``Synaptic``; and
-            spikingjelly's LIF, IF and parametric LIF neurons.
+        model: An SNN or integer network that was frozen with ``target="loihi"``, whose graph takes
+            the spikes of `nir_spikes`. Or slayer blocks, as `export_lava` takes them. Or a
+            ``Sequential`` or list of ``LaplexLinear``; torch's or spikingjelly's ``Linear``,
+            ``Conv1d``, ``Conv2d``, batch norms, ``AvgPool2d`` and ``Flatten``; snntorch's
+            ``Leaky``, ``Synaptic``, ``RLeaky`` and ``RSynaptic``; and spikingjelly's LIF, IF and
+            parametric LIF neurons.
         path: The file to write.
-        input_shape: Of one sample at one step. Needed unless the first layer is linear.
+        input_shape: Of one sample at one step, for a chain whose first layer is not linear.
 
     Returns:
         The ``nir.NIRGraph``.
@@ -55,44 +58,75 @@ def export_nir(model: Any, path: PathLike, *, input_shape: Sequence[int] | None 
     check_writable(path)
     if isinstance(model, list | tuple):
         model = nn.Sequential(*model)
-    if isinstance(model, nn.Module):
-        _refuse_fire_once(model)
-    nir = require("nir", "nir")
-    if not isinstance(model, nn.Module) or any(map(is_block, model.modules())):
-        layers = read_chain(model)
-        shape: Sequence[int] = layers[0].weight.shape[1:]
-        chain = [pair for layer in layers for pair in _cuba_nodes(nir, layer)]
+    if isinstance(model, FrozenNetwork) and is_for_loihi(model):
+        # It imports scipy, which nobody else should wait for.
+        from lapis_snn.converters.export.nir.one_spike import one_spike_graph
+
+        graph = one_spike_graph(require("nir", "nir"), model)
     else:
-        modules = _with_norms_folded(_in_order(model, ""))
-        shape = input_shape or _input_shape(modules)
-        chain = list(_torch_nodes(nir, modules, shape))
-    last = chain[-1][1].output_type["output"]
-    named = [("input", nir.Input(np.array(shape))), *chain, ("output", nir.Output(last))]
-    # Importers make Python names of these, and HDF5 would make folders of slashes.
-    nodes = {
-        f"n{index}_{''.join(c if c.isalnum() else '_' for c in name)}": node
-        for index, (name, node) in enumerate(named)
-    }
-    graph = nir.NIRGraph(nodes, list(zip(nodes, list(nodes)[1:], strict=False)), metadata={})
+        if isinstance(model, nn.Module):
+            _refuse_fire_once(model)
+        graph = _chain_graph(require("nir", "nir"), model, input_shape)
     content = io.BytesIO()
-    nir.write(content, graph)
+    require("nir", "nir").write(content, graph)
     with replacing(path) as temporary:
         temporary.write_bytes(content.getbuffer())
     return graph
 
 
+@torch.no_grad()
+def nir_spikes(snn: FrozenNetwork, x: Inputs) -> Any:
+    """Encode a batch for the NIR graph of a network that was frozen with ``target="loihi"``.
+
+    Run the graph from rest for all the steps. Its output is the current into the logits, so these
+    are ``output.cumsum(0).sum(0)``.
+
+    Returns:
+        Spikes ``[steps, B, ...]`` in the shape of the graph's input, or a list for several inputs.
+
+    >>> from lapis_snn.converters import freeze, quantize
+    >>> x = torch.rand(4, 6)
+    >>> qnn = quantize(nn.Linear(6, 2), [x], input_window=15)
+    >>> spikes = nir_spikes(freeze(qnn, target="loihi"), x)
+    >>> len(spikes), spikes.sum(0).unique().tolist()
+    (17, [1.0])
+    """
+    if not isinstance(snn, FrozenNetwork) or not is_for_loihi(snn):
+        raise ValueError('nir_spikes takes the result of freeze(qnn, target="loihi"), or its SNN')
+    from lapis_snn.converters.export.nir.one_spike import spike_trains
+
+    trains = list(spike_trains(snn, x).values())
+    return trains[0] if len(trains) == 1 else trains
+
+
+def _chain_graph(nir: ModuleType, model: Any, input_shape: Sequence[int] | None) -> Any:
+    wiring = Wiring(nir)
+    if not isinstance(model, nn.Module) or any(map(is_block, model.modules())):
+        layers = read_chain(model)
+        last = wiring.add("input", nir.Input(np.array(layers[0].weight.shape[1:])))
+        for layer in layers:
+            for name, node in _cuba_nodes(nir, layer):
+                last = wiring.add(name, node, last)
+    else:
+        modules = _with_norms_folded(_in_order(model, ""))
+        shape = tuple(input_shape or _input_shape(modules))
+        last = _add_modules(nir, wiring, modules, shape)
+    wiring.add("output", nir.Output(*wiring.nodes[last].output_type.values()), last)
+    return wiring.graph()
+
+
 def _refuse_fire_once(model: nn.Module) -> None:
     for path, module in model.named_modules():
         first_spike = fires_once(module)
-        coding = isinstance(module, Fire | Quantizer) and not isinstance(module, InputQuantizer)
-        if first_spike or coding:
+        coding = isinstance(module, FrozenNetwork | Quantizer)
+        if first_spike or (coding and not isinstance(module, InputQuantizer)):
             way_out = (
                 "train with the host's own LIF for NIR; energy.estimate counts it as it is"
                 if first_spike
-                else "export to_snn(freeze(qnn)) to Lava instead"
+                else 'export freeze(qnn, target="loihi"), or convert with --target loihi'
             )
             raise ValueError(
-                f"cannot export {getattr(module, 'name', path) or type(module).__name__}: its "
+                f"cannot export {path or type(module).__name__}: its "
                 "neurons fire once, and NIR has no such neuron; as an ordinary LIF they would "
                 f"fire again and give other results, so {way_out}"
             )
@@ -162,18 +196,41 @@ def _input_shape(modules: list[tuple[str, Any]]) -> Sequence[int]:
     raise ValueError("the model has no layer to export")
 
 
-def _torch_nodes(nir: ModuleType, modules: list[tuple[str, Any]], shape: Sequence[int]) -> Nodes:
+def _add_modules(
+    nir: ModuleType, wiring: Wiring, modules: list[tuple[str, Any]], shape: tuple[int, ...]
+) -> str:
+    """Add the chain behind an input, and give the key of its last node."""
     if not modules:
         raise ValueError("the model has no layer to export")
+    last = wiring.add("input", nir.Input(np.array(shape)))
     for name, module in modules:
         if _host_name(module) not in LAYERS:
             raise _unsupported(name, module)
         try:
-            node, shape = LAYERS[_host_name(module)](nir, module, tuple(shape))
+            node, shape = LAYERS[_host_name(module)](nir, module, shape)
+            loop, bias = (
+                feedback(nir, module, shape) if hasattr(module, "recurrent") else (None,) * 2
+            )
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"cannot export {name}: {error}") from error
+        if bias is not None and hasattr(before := wiring.nodes[last], "bias"):
+            before.bias = before.bias + bias
+        elif bias is not None:
+            last = wiring.add(
+                f"{name}.bias", by_channel(nir, np.ones_like(bias), bias, shape), last
+            )
         if node is not None:
-            yield name, node
+            last = wiring.add(name, node if loop is None else _looped(nir, node, loop, shape), last)
+    return last
+
+
+def _looped(nir: ModuleType, neurons: Any, loop: Any, shape: tuple[int, ...]) -> Any:
+    """As a graph of their own: snntorch's importer miswires a loop that lies in the main one."""
+    inner = Wiring(nir)
+    spikes = inner.add("neurons", neurons, inner.add("input", nir.Input(np.array(shape))))
+    inner.edges.append((inner.add("recurrent", loop, spikes), spikes))
+    inner.add("output", nir.Output(np.array(shape)), spikes)
+    return inner.graph()
 
 
 def _host_name(module: nn.Module) -> str:

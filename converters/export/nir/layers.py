@@ -1,6 +1,7 @@
 """The NIR node of each layer, and the shape of its output."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lapis_snn.common.copies import copy_of
 from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.nn import LaplexLinear
 from lapis_snn.ops.laplex.reference import check_dense_size
@@ -90,25 +92,28 @@ def _convolution(nir: ModuleType, layer: Any, shape: Shape) -> Mapped:
         return nir.Conv1d(shape[1], _weights(weight), *(x[0] for x in geometry), 1, bias), after
     node = nir.Conv2d(shape[1:], _weights(weight), *geometry, 1, bias)
     if tuple(node.output_type["output"]) != after:
-        square, padding = _as_square(layer)
-        node = nir.Conv2d(shape[1:], array(square), layer.stride, padding, layer.dilation, 1, bias)
+        if sum(layer.kernel_size) % 2:
+            raise ValueError(
+                f"nir misreads the shape behind a kernel of {layer.kernel_size}; "
+                "make both of its sides odd, or both even"
+            )
+        weight, padding = square(weight, layer.padding, layer.dilation)
+        node = nir.Conv2d(shape[1:], array(weight), layer.stride, padding, layer.dilation, 1, bias)
     return node, after
 
 
-def _as_square(layer: Any) -> tuple[Tensor, tuple[int, ...]]:
+def square(
+    weight: Tensor, padding: Sequence[int], dilation: Sequence[int]
+) -> tuple[Tensor, tuple[int, ...]]:
     """The same convolution, with zeros around its kernel and as much more padding.
 
     nir 1.0.8 takes a kernel's height for its width too, also when it checks a file that it reads.
     """
-    rows, columns = margins = [(max(layer.kernel_size) - side) // 2 for side in layer.kernel_size]
-    if sum(layer.kernel_size) % 2:
-        raise ValueError(
-            f"nir misreads the shape behind a kernel of {layer.kernel_size}; "
-            "make both of its sides odd, or both even"
-        )
-    padding = zip(layer.padding, margins, layer.dilation, strict=True)
-    square = F.pad(layer.weight, (columns, columns, rows, rows))
-    return square, tuple(own + margin * dilation for own, margin, dilation in padding)
+    rows, columns = margins = [(max(weight.shape[2:]) - side) // 2 for side in weight.shape[2:]]
+    wider = (
+        own + margin * gap for own, margin, gap in zip(padding, margins, dilation, strict=True)
+    )
+    return F.pad(weight, (columns, columns, rows, rows)), tuple(wider)
 
 
 def _average_pool(nir: ModuleType, layer: nn.AvgPool2d, shape: Shape) -> Mapped:
@@ -147,10 +152,62 @@ def _leaky(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
     return _lif(nir, 1 - neuron.beta.clamp(0, 1), 1, neuron.threshold, shape)
 
 
-def _synaptic(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
-    _check_snntorch(neuron)
+def _check_prompt_reset(neuron: Any) -> None:
     if neuron.reset_delay:
         raise ValueError("its late reset drops a step of input; train with reset_delay=False")
+
+
+def _recurrent_leaky(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
+    mapped = _leaky(nir, neuron, shape)
+    _check_prompt_reset(neuron)
+    return mapped
+
+
+def _recurrent_synaptic(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
+    mapped = _synaptic(nir, neuron, shape)
+    probe = type(neuron)(0.5, 0.5, all_to_all=False, reset_mechanism="zero", reset_delay=False)
+    if probe(torch.full([1], 2.0), *torch.zeros(3, 1))[-1].any():
+        warnings.warn(
+            "this snntorch's RSynaptic resets a step late even with reset_delay=False, and NIR "
+            "resets at once. The file equals a model that does `mem = mem * (1 - spk)` after each "
+            "call of the neuron; if yours does not, add that line and fine-tune it",
+            stacklevel=6,
+        )
+    return mapped
+
+
+def feedback(nir: ModuleType, neuron: Any, shape: Shape) -> tuple[Any, np.ndarray | None]:
+    """The synapses from snntorch's recurrent neurons onto themselves, and apart from them the bias.
+
+    An importer has no last step in its first, and would leave a bias out there.
+    """
+    layer = neuron.recurrent
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        unbiased = copy_of(layer)
+        unbiased.bias = None
+        node, after = LAYERS[f"torch.{type(layer).__name__}"](nir, unbiased, shape)
+        if after != shape:
+            raise ValueError(f"its feedback gives {list(after)}, but it gets {list(shape)}")
+        return node, None if layer.bias is None else array(layer.bias)
+    weights = array(layer.V, shape).reshape(shape[0], -1)
+    if len(shape) not in (1, 3) or (weights != weights[:, :1]).any():
+        raise ValueError("give it a flat input, or an image and one V for each channel")
+    return by_channel(nir, weights[:, 0], None, shape), None
+
+
+def by_channel(nir: ModuleType, gains: np.ndarray, bias: np.ndarray | None, shape: Shape) -> Any:
+    """A node that scales each channel, and adds to it. Importers lack NIR's ``Scale``."""
+    check_dense_size(len(gains), len(gains), "NIR stores every weight, so make the layer smaller")
+    weight = np.diag(gains)
+    if len(shape) == 1:
+        return nir.Linear(weight) if bias is None else nir.Affine(weight, bias)
+    bias = 0 * gains if bias is None else bias
+    return nir.Conv2d(shape[1:], weight[..., None, None], (1, 1), (0, 0), (1, 1), 1, bias)
+
+
+def _synaptic(nir: ModuleType, neuron: Any, shape: Shape) -> Mapped:
+    _check_snntorch(neuron)
+    _check_prompt_reset(neuron)
     current, voltage = (1 - keep.clamp(0, 1) for keep in (neuron.alpha, neuron.beta))
     return cuba(nir, current, voltage, neuron.threshold, shape), shape
 
@@ -182,6 +239,8 @@ LAYERS: dict[str, Callable[..., Mapped]] = {
     },
     "snntorch.Leaky": _leaky,
     "snntorch.Synaptic": _synaptic,
+    "snntorch.RLeaky": _recurrent_leaky,
+    "snntorch.RSynaptic": _recurrent_synaptic,
     **{
         f"spikingjelly.{mode}{name}": _lif_node
         for mode in ("", "MultiStep")

@@ -34,10 +34,11 @@ class WindowedModel(PyLoihiProcessModel):
 
 
 def fire_once(
-    held: np.ndarray, level: np.ndarray, threshold: np.ndarray, armed: np.ndarray
+    held: np.ndarray, level: np.ndarray, threshold: np.ndarray, armed: np.ndarray, floor: Any = 0
 ) -> np.ndarray:
-    """Fire where a held membrane reaches its level, which falls by a threshold until it is 0."""
+    """Fire where a held membrane reaches its level, which falls by a threshold to ``floor``."""
+    armed &= level > floor
     spikes = armed & (held >= level)
     level -= threshold * armed
-    armed &= ~spikes & (level > 0)
+    armed &= ~spikes
     return spikes

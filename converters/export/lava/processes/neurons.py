@@ -1,5 +1,6 @@
 """Code neurons, the earliest spike of a pool, and the wiring between processes."""
 
+import math
 from collections import deque
 from typing import Any
 
@@ -27,7 +28,8 @@ class CodeNeurons(AbstractProcess):
 
     In step ``start`` the membrane is ``gain * voltage + bias + m_in``, shifted right with rounding
     and, under ``rectify``, cleared if negative. It leaves by ``m_out`` as a graded spike. With a
-    threshold, their own window begins in that step, or in the next if they are ``late``.
+    threshold, their own window begins in that step, or in the next if they are ``late``, and they
+    rest in its last ``dead_zone`` steps. If ``signed``, ``s_out`` has ON and then OFF lines.
     """
 
     def __init__(
@@ -43,18 +45,20 @@ class CodeNeurons(AbstractProcess):
         head_start: np.ndarray | int = 0,
         rectify: bool = False,
         late: bool = False,
+        signed: bool = False,
+        dead_zone: np.ndarray | int = 0,
         name: str | None = None,
     ) -> None:
         options = {"fires": threshold is not None, "rectify": rectify, "late": late}
         super().__init__(start=start, window=window, period=period, name=name, **options)
-        shape = bias.shape
+        shape, lines = bias.shape, (1 + signed, len(bias))
         self.a_in, self.m_in = InPort(shape), InPort(shape)
-        self.s_out, self.m_out = OutPort(shape), OutPort(shape)
+        self.s_out, self.m_out = OutPort((math.prod(lines),)), OutPort(shape)
         self.gain, self.bias, self.shifts = Var(shape, gain), Var(shape, bias), Var(shape, shifts)
         self.threshold = Var(shape, 0 if threshold is None else threshold)
-        self.head_start = Var(shape, head_start)
+        self.head_start, self.dead_zone = Var(shape, head_start), Var(shape, dead_zone)
         self.current, self.voltage = Var(shape, 0), Var(shape, 0)
-        self.held, self.level, self.armed = Var(shape, 0), Var(shape, 0), Var(shape, 0)
+        self.held, self.level, self.armed = Var(lines, 0), Var(lines, 0), Var(lines, 0)
 
 
 @implements(proc=CodeNeurons, protocol=LoihiProtocol)
@@ -63,7 +67,7 @@ class CodeNeurons(AbstractProcess):
 class CodeNeuronsModel(WindowedModel):
     a_in = m_in = IN_PORT
     s_out = m_out = OUT_PORT
-    gain = bias = shifts = threshold = head_start = REGISTERS
+    gain = bias = shifts = threshold = head_start = dead_zone = REGISTERS
     current = voltage = held = level = armed = REGISTERS
 
     def run_spk(self) -> None:
@@ -78,6 +82,9 @@ class CodeNeuronsModel(WindowedModel):
             if self.proc_params["rectify"]:
                 membrane = membrane.clip(min=0)
             self.held[:] = membrane + self.head_start
+            if len(self.held) == 2:
+                self.held[0] -= self.window * self.threshold
+                self.held[1] = self.threshold - 1 - self.held[0]
             self.level[:] = self.window * self.threshold
             self.armed[:] = self.proc_params["fires"]
             self.current[:] = self.voltage[:] = 0
@@ -86,11 +93,12 @@ class CodeNeuronsModel(WindowedModel):
             self._fire()
 
     def _fire(self) -> None:
-        self.s_out.send(fire_once(self.held, self.level, self.threshold, self.armed))
+        floor = self.dead_zone * self.threshold
+        self.s_out.send(fire_once(self.held, self.level, self.threshold, self.armed, floor).ravel())
 
 
 class FirstSpike(AbstractProcess):
-    """Pass on the first spike of each window from each row of ``pools``: the largest code."""
+    """In each window, fire when ``awaited`` spikes have come from a row of ``pools``."""
 
     def __init__(
         self,
@@ -100,12 +108,13 @@ class FirstSpike(AbstractProcess):
         window: int,
         period: int,
         pools: csr_matrix | None = None,
+        awaited: np.ndarray | int = 1,
         name: str | None = None,
     ) -> None:
         pools = identity(size, np.int32, "csr") if pools is None else pools
         super().__init__(start=start, window=window, period=period, pools=pools, name=name)
         self.a_in, self.s_out = InPort(pools.shape[1:]), OutPort((size,))
-        self.armed = Var((size,), 1)
+        self.awaited, self.come = Var((size,), awaited), Var((size,), 0)
 
 
 @implements(proc=FirstSpike, protocol=LoihiProtocol)
@@ -114,12 +123,12 @@ class FirstSpike(AbstractProcess):
 class FirstSpikeModel(WindowedModel):
     a_in = IN_PORT
     s_out = OUT_PORT
-    armed = REGISTERS
+    awaited = come = REGISTERS
 
     def run_spk(self) -> None:
-        spikes = self.armed & (self.proc_params["pools"] @ self.a_in.recv() > 0)
-        self.armed[:] = 1 if self.window_ends else self.armed - spikes
-        self.s_out.send(spikes)
+        come = self.come + self.proc_params["pools"] @ self.a_in.recv()
+        self.s_out.send((self.come < self.awaited) & (come >= self.awaited))
+        self.come[:] = 0 if self.window_ends else come
 
 
 class Relay(AbstractProcess):

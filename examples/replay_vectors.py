@@ -1,13 +1,26 @@
-"""A test bench in plain numpy, written from the table in docs/reference/vectors.md."""
+"""Replay a file of `export_vectors` in plain numpy, and check every value in it.
 
+python examples/replay_vectors.py VECTORS.npz
+
+This follows the table in the manual's page on test vectors, and imports nothing of lapis-snn. Take
+it as the golden model of a test bench.
+"""
+
+import argparse
 import json
 import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
+Array, Node = np.ndarray, SimpleNamespace
+DEFAULTS = {"signed": False, "weight_signed": False, "dead_zone": None}
 
-def replay(path):
+
+def replay(path: Path) -> tuple[dict[str, Any], dict[str, Array], dict[str, Array]]:
     """Every node's output, from the inputs and the parameters alone, and the file's own arrays."""
     with np.load(path, allow_pickle=False) as file:
         arrays = dict(file)
@@ -20,31 +33,48 @@ def replay(path):
         }
         for result in ("output", "held", "fall"):
             own.pop(result, None)
-        node = SimpleNamespace(**(fields | own))
-        values[node.name] = RULES[node.type](node, *(values[name] for name in node.inputs))
+        node = SimpleNamespace(**(DEFAULTS | fields | own))
+        node.top = node.window * (1 + node.signed)
+        output = RULES[node.type](node, *(values[name] for name in node.inputs))
+        values[node.name] = output if node.dead_zone is None else silenced(node, output)
     return graph, values, arrays
 
 
-def fired(node, held, fall):
-    """Step by step: the first step in which the membrane reaches the falling level."""
-    times = np.full(np.broadcast_shapes(held.shape, np.shape(fall)), node.window)
+def first_spikes(node: Node, reaches: Callable[[int], Array]) -> Array:
+    """Step by step. ``reaches(code)`` says where a membrane is at that code's level or past it."""
+    times = np.full(reaches(1).shape, node.window)
     for step in reversed(range(node.window)):
-        times[held >= (node.window - step) * fall] = step
+        times[reaches(node.top - step)] = step
+        if node.signed:
+            times[~reaches(step + 1)] = node.top - step
     return times
 
 
-def codes(node, x):
+def fired(node: Node, held: Array, fall: Array | int) -> Array:
+    return first_spikes(node, lambda code: held >= code * fall)
+
+
+def silenced(node: Node, times: Array) -> Array:
+    late = abs(node.window - times) <= node.dead_zone
+    late[:, : node.spared_tokens] = False
+    return np.where(late, node.window, times)
+
+
+def values_of(node: Node, x: Array) -> Array:
+    """z: what the spikes stand for, negative on an OFF line."""
     if getattr(node, "pooled", False):
         return np.tensordot(x, node.window - np.arange(node.window), (1, 0))
     return node.window - x
 
 
-def encode(node):
+def encode(node: Node) -> Array:
     scaled = node.input * (1 / np.float32(node.step)) + np.float32(0.5)
-    return node.window - (np.floor(scaled).astype(np.int64) + node.zero_point).clip(0, node.window)
+    return node.top - (np.floor(scaled).astype(np.int64) + node.zero_point).clip(0, node.top)
 
 
-def taps(node, x, size, fill):
+def taps(
+    node: Node, x: Array, size: Sequence[int], fill: Array | int
+) -> Iterator[tuple[tuple[int, ...], Array]]:
     """What each tap of a sliding window sees."""
     fill = np.reshape(fill, (-1, *[1] * len(size)))
     padded = np.pad(x - fill, [(0, 0), (0, 0), *node.padding]) + fill
@@ -53,32 +83,31 @@ def taps(node, x, size, fill):
         yield tap, padded[(..., *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))]
 
 
-def conv(node, x):
+def conv(node: Node, x: Array) -> Array:
     sums, groups = 0, node.groups
-    for tap, seen in taps(node, codes(node, x), node.weight.shape[2:], node.padding_codes):
+    fill = node.padding_codes - node.signed * node.window
+    for tap, seen in taps(node, values_of(node, x), node.weight.shape[2:], fill):
         weight = node.weight[(..., *tap)].reshape(groups, -1, node.weight.shape[1])
         sums = sums + weight @ seen.reshape(len(x), groups, weight.shape[2], -1)
     return node.gain * sums.reshape(len(x), *node.shape) + node.bias
 
 
-def sum_pool(node, x):
+def sum_pool(node: Node, x: Array) -> Array:
     if node.of_spikes:
         x = np.stack([x == step for step in range(node.window)], 1)
     axis = node.axis + (node.kind == "counts")
     return np.moveaxis(np.moveaxis(x, axis, -1) @ node.members.T, -1, axis)
 
 
-def ladder(node, membrane):
-    times = np.full(membrane.shape, node.window)
-    for code in range(1, node.window + 1):
-        reached = membrane >= node.upper[..., code - 1]
-        if code <= node.lower.shape[-1]:
-            reached |= membrane <= node.lower[..., code - 1]
-        times[reached] = node.window - code
-    return times
+def ladder(node: Node, membrane: Array) -> Array:
+    def reaches(code: int) -> Array:
+        below = code <= node.lower.shape[-1] and membrane <= node.lower[..., code - 1]
+        return (membrane >= node.upper[..., code - 1]) | below
+
+    return first_spikes(node, reaches)
 
 
-def norm(node, x):
+def norm(node: Node, x: Array) -> Array:
     axes, width = tuple(range(-node.axes, 0)), math.prod(node.shape[-node.axes :])
     x = x - node.centred * (x.sum(axes, keepdims=True) // width)
     largest = np.maximum(abs(x).max(axes, keepdims=True), node.floor)
@@ -88,19 +117,19 @@ def norm(node, x):
     return divided(node, x, root.clip(min=1))
 
 
-def divided(node, x, divisor):
+def divided(node: Node, x: Array, divisor: Array) -> Array:
     return fired(node, x * node.gain + divisor * node.offset, 4096 * divisor)
 
 
-def by_head(x, heads):
+def by_head(x: Array, heads: int) -> Array:
     return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-2, -3)
 
 
-def of_head(table, places):
+def of_head(table: Array, places: Array) -> Array:
     return table[np.arange(len(table))[:, None, None], places]
 
 
-def masked(node, scores, tokens):
+def masked(node: Node, scores: Array, tokens: Array | None) -> tuple[Array, Array]:
     """The scores with their offsets, and which of them are hidden."""
     grouped = scores.reshape(len(scores), -1, *scores.shape[-3:]) + node.offsets
     hidden = np.broadcast_to(node.hidden > 0, grouped.shape)
@@ -110,7 +139,7 @@ def masked(node, scores, tokens):
     return grouped.reshape(scores.shape), hidden.reshape(scores.shape)
 
 
-def affinity(node, q, k, tokens=None):
+def affinity(node: Node, q: Array, k: Array, tokens: Array | None = None) -> Array:
     q, k = by_head(q, node.shape[-3]), by_head(k, node.shape[-3])
     distances = abs(q[..., None, :] - k[..., None, :, :]).sum(-1)
     if node.type == "MaskedAffinity":
@@ -121,8 +150,8 @@ def affinity(node, q, k, tokens=None):
     return 8 * of_head(node.mantissas, distances) >> shifts
 
 
-def dot_affinity(node, q, k, tokens=None):
-    q, k = (by_head(z, node.shape[-3]) for z in (codes(node, q) - node.zero_points, codes(node, k)))
+def dot_affinity(node: Node, q: Array, k: Array, tokens: Array | None = None) -> Array:
+    q, k = (by_head(z, node.shape[-3]) for z in (node.top - q - node.zero_points, node.window - k))
     scores = q @ k.swapaxes(-1, -2)
     if node.type == "MaskedDotAffinity":
         scores, hidden = masked(node, scores, tokens)
@@ -131,9 +160,12 @@ def dot_affinity(node, q, k, tokens=None):
     return of_head(node.table, gaps.clip(max=node.table.shape[1] - 1))
 
 
-def mixed(node, affinities, v):
-    z = by_head(getattr(node, "input_window", node.window) - v, affinities.shape[-3])
-    sums, row = affinities @ z, affinities.sum(-1, keepdims=True)
+def mixed(node: Node, affinities: Array, v: Array) -> Array:
+    top = getattr(node, "input_window", node.window) * (1 + getattr(node, "input_signed", False))
+    sums, row = (
+        affinities @ by_head(top - v, affinities.shape[-3]),
+        affinities.sum(-1, keepdims=True),
+    )
     divisor = row if node.normalize == "exact" else 2 ** np.rint(np.log2(row)).astype(np.int64)
     if node.type == "Attend":
         times = fired(node, sums + divisor // 2, divisor)
@@ -142,54 +174,55 @@ def mixed(node, affinities, v):
     return times.swapaxes(-2, -3).reshape(len(v), *node.shape)
 
 
-def pad(node, x):
+def pad(node: Node, x: Array) -> Array:
     sides = [(node.before, node.after) if axis == node.axis else (0, 0) for axis in range(x.ndim)]
     return np.pad(x, sides)
 
 
-def embed(node, tokens):
+def embed(node: Node, tokens: Array) -> Array:
     if node.padding is not None:
         real = tokens != node.padding
         tokens = node.padding + real * real.cumsum(-1)
     return node.table[tokens]
 
 
-def product(node, first, second):
-    weights = node.weight_window - first - node.weight_zero_point
-    return weights * (codes(node, second) - node.zero_point)
+def product(node: Node, first: Array, second: Array) -> Array:
+    weights = node.weight_window * (1 + node.weight_signed) - first - node.weight_zero_point
+    return weights * (node.top - second - node.zero_point)
 
 
-def masked_mean(node, x, tokens):
+def masked_mean(node: Node, x: Array, tokens: Array) -> Array:
     real = (tokens != node.padding)[..., None]
     return 256 * (x * real).sum(1) // real.sum(1).clip(min=1)
 
 
-def batch_axes(node):
+def batch_axes(node: Node) -> int:
     return 2 if node.kind == "counts" else 1
 
 
-def permute(node, x):
+def permute(node: Node, x: Array) -> Array:
     lead = batch_axes(node)
     return x.transpose(*range(lead), *(axis + lead - 1 for axis in node.axes[1:]))
 
 
 RULES = {
     "Encode": encode,
-    "EncodeOnLadder": lambda n: n.window - (n.input[..., None] >= np.float64(n.levels)).sum(-1),
+    "EncodeOnLadder": lambda n: n.top - (n.input[..., None] >= np.float64(n.levels)).sum(-1),
     "Tokens": lambda n: n.input,
     "Embed": embed,
     "MaskedMean": masked_mean,
     "Product": product,
-    "Linear": lambda n, x: n.gain * (codes(n, x) @ n.weight.T) + n.bias,
+    "MatrixProduct": lambda n, weights, x: (n.top - x - n.zero_point) @ weights,
+    "Linear": lambda n, x: n.gain * (values_of(n, x) @ n.weight.T) + n.bias,
     "Conv": conv,
-    "Skip": lambda n, x: n.weight * codes(n, x) + n.bias,
+    "Skip": lambda n, x: n.weight * values_of(n, x) + n.bias,
     "Sum": lambda n, *parts: sum(g * x for g, x in zip(n.gains, parts, strict=True)) + n.bias,
     "Narrow": lambda n, x: (x + 2**n.shifts // 2) >> n.shifts,
     "Rectify": lambda n, x: x.clip(min=0),
     "Fire": lambda n, x: fired(n, x + n.threshold // 2 + n.zero_point * n.threshold, n.threshold),
     "Ladder": ladder,
     "Norm": norm,
-    "MaxPool": lambda n, x: np.min([seen for _, seen in taps(n, x, n.size, n.window)], 0),
+    "MaxPool": lambda n, x: np.min([seen for _, seen in taps(n, x, n.size, n.top)], 0),
     "SumPool": sum_pool,
     "Affinity": affinity,
     "DotAffinity": dot_affinity,
@@ -202,6 +235,20 @@ RULES = {
     "Concat": lambda n, *parts: np.concatenate(parts, n.axis + batch_axes(n) - 1),
     "Take": lambda n, x: x.take(n.indices, n.axis + batch_axes(n) - 1),
     "Pad": pad,
-    "PadSpikes": lambda n, x: n.window - n.codes - pad(n, codes(n, x) - n.codes),
+    "PadSpikes": lambda n, x: n.top - n.codes - pad(n, n.top - x - n.codes),
     "Readout": lambda n, x: (x * np.float64(n.unit)).astype(np.float32),
 }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("vectors", type=Path)
+    _, values, arrays = replay(parser.parse_args().vectors)
+    for name, found in values.items():
+        if wrong := np.count_nonzero(found != arrays[f"{name}/output"]):
+            raise SystemExit(f"{name}: {wrong:,} of {found.size:,} values differ from the file's")
+    print(f"all {sum(x.size for x in values.values()):,} values of {len(values)} nodes are equal")
+
+
+if __name__ == "__main__":
+    main()

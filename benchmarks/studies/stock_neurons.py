@@ -1,0 +1,115 @@
+"""A CIFAR-10 CNN on Loihi's stock neurons.
+
+    python -m benchmarks.studies.stock_neurons ROOT [--weights cnn.pt] [--lava 20]
+
+The last 5,000 training images are the validation split, on which the windows were chosen. --lava
+needs Lava's environment, and fails unless every spike and logit of that many images is the SNN's.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.harness import print_table
+from benchmarks.studies.small_networks import block
+from lapis_snn.converters import export_lava, freeze, loihi_fit, quantize, to_snn
+from lapis_snn.converters.export.lines import input_times
+from lapis_snn.converters.export.stock.map_nodes import to_stock_circuit
+from lapis_snn.converters.export.stock.simulate import simulate
+from lapis_snn.datasets import load_split
+from lapis_snn.graph import IntegerNetwork
+
+EPOCHS, BATCH, SHIFT = 12, 128, 2
+# The longest windows with which a sample can enter every 64 steps.
+WINDOW, INPUT_WINDOW = 20, 42
+VALIDATING, CALIBRATING, AT_ONCE = 5000, 512, 20
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = block(width, width), block(width, width, act=nn.Identity)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + self.second(self.first(x))).relu()
+
+
+def cnn() -> nn.Sequential:
+    return nn.Sequential(
+        *(block(3, 24), nn.MaxPool2d(2), block(24, 48), nn.MaxPool2d(2), Residual(48)),
+        *(nn.AvgPool2d(2), block(48, 96), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(384, 10)),
+    )
+
+
+def cifar(root: Path, train: bool) -> tuple[Tensor, Tensor]:
+    """The images in an order drawn with a fixed seed, and their labels."""
+    split = load_split("cifar10", root, train=train)
+    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
+    return torch.stack([split[index][0] for index in order.tolist()]), split.labels[order]
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int) -> None:
+    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+    steps = epochs * (len(images) // BATCH + 1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, total_steps=steps)
+    for _ in range(epochs):
+        for chosen in torch.randperm(len(images)).split(BATCH):
+            x = images[chosen].flip(3) if torch.rand(()) < 0.5 else images[chosen]
+            top, left = torch.randint(2 * SHIFT + 1, (2,)).tolist()
+            x = nn.functional.pad(x, [SHIFT] * 4, "reflect")[..., top : top + 32, left : left + 32]
+            logits = model(x.contiguous(memory_format=torch.channels_last))
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(logits, labels[chosen], label_smoothing=0.1).backward()
+            optimiser.step()
+            schedule.step()
+
+
+def on_the_chip(network: IntegerNetwork, images: Tensor, current_decay: int) -> tuple[Tensor, int]:
+    """The logits in Loihi's arithmetic, and how often a neuron fired out of turn."""
+    circuit, logits, misfires = to_stock_circuit(network, lag=1), [], 0
+    for x in images.split(AT_ONCE):
+        *_, readout = outcomes = list(simulate(circuit, input_times(network, x), current_decay))
+        logits.append(readout.voltage * torch.tensor(circuit.units[readout.population.node]))
+        misfires += sum(outcome.peaks.misfires for outcome in outcomes)
+    return torch.cat(logits), misfires
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("root", type=Path)
+    parser.add_argument("--weights", type=Path, default=Path("stock-cnn.pt"), help="kept here")
+    parser.add_argument("--images", type=int, default=10_000, help="how many to test on")
+    parser.add_argument("--lava", type=int, default=0, metavar="IMAGES")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    model, (seen, labels) = cnn().to(memory_format=torch.channels_last), cifar(args.root, True)
+    if not args.weights.exists():
+        train(model, seen[:-VALIDATING], labels[:-VALIDATING], EPOCHS)
+        torch.save(model.state_dict(), args.weights)
+    model.eval().load_state_dict(torch.load(args.weights, weights_only=True))
+    qnn = quantize(model, [seen[:CALIBRATING]], WINDOW, input_window=INPUT_WINDOW)
+    network = freeze(qnn, target="loihi")
+
+    images, labels = (x[: args.images] for x in cifar(args.root, train=False))
+    forms = {"float": model, "no target": freeze(qnn), "for Loihi": network}
+    with torch.no_grad():
+        found = {name: (torch.cat([*map(x, images.split(250))]), "") for name, x in forms.items()}
+    found["chip's arithmetic, du = -1"] = on_the_chip(network, images, current_decay=0)
+    found["chip's arithmetic, du = 0"] = on_the_chip(network, images, current_decay=1)
+    rows = [
+        (name, 100 * (logits.argmax(1) == labels).float().mean().item(), misfires)
+        for name, (logits, misfires) in found.items()
+    ]
+    print_table(f"{len(images):,} test images", ("network", "accuracy, %", "misfires"), rows)
+    if not args.lava:
+        print(loihi_fit(network, [images[:AT_ONCE]]))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        print(export_lava(to_snn(network), f"{folder}/cnn.h5", verify_on=[images[: args.lava]]))
+
+
+if __name__ == "__main__":
+    main()

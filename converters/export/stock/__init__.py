@@ -1,0 +1,1 @@
+"""One-spike networks as circuits of stock neurons, which both Lava and NIR take."""
