@@ -10,6 +10,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from spikingjelly.activation_based import functional
@@ -20,8 +21,9 @@ from benchmarks.harness import print_table
 from benchmarks.studies import spikformer
 from lapis_snn import apply_uncert
 from lapis_snn.converters import freeze, to_snn, verify
-from lapis_snn.graph import IntegerNetwork, SpikingNetwork
+from lapis_snn.graph.network import FrozenNetwork
 from lapis_snn.models import lapis_vit
+from lapis_snn.nn.network import Network
 
 KEEP = 0.5
 ROUNDS = 7
@@ -30,7 +32,7 @@ Clock = Callable[[], float]
 
 
 def time_hooked(model: nn.Module, blocks: tuple[str, ...], x: Tensor, clock: Clock) -> float:
-    """One pass of a torch model; the seconds spent in ``blocks``, with their hooks."""
+    """One pass of a host's model; the seconds spent in ``blocks``, with their hooks."""
     marks: list[float] = []
     hooks = []
     for block in map(model.get_submodule, blocks):
@@ -46,14 +48,12 @@ def time_hooked(model: nn.Module, blocks: tuple[str, ...], x: Tensor, clock: Clo
     return sum(marks)
 
 
-def time_frozen(
-    network: IntegerNetwork | SpikingNetwork, blocks: tuple[str, ...], x: Tensor, clock: Clock
-) -> float:
-    """One pass of a frozen network; the seconds spent in the nodes of ``blocks``."""
+def time_listed(network: Network[Any], blocks: tuple[str, ...], x: Tensor, clock: Clock) -> float:
+    """One pass of one of our networks; the seconds spent in the layers of ``blocks``."""
     paths, spent, start = tuple(f"{name}." for name in blocks), 0.0, clock()
-    for piece in network.pieces(x):
-        for node, _ in network.trace(piece):
-            spent += (clock() - start) * node.name.startswith(paths)
+    for piece in network.pieces(x) if isinstance(network, FrozenNetwork) else [x]:
+        for layer, _ in network.trace(piece):
+            spent += (clock() - start) * layer.name.startswith(paths)
             start = clock()
     return spent
 
@@ -61,7 +61,7 @@ def time_frozen(
 def compare(name: str, model: nn.Module, x: Tensor, clock: Clock) -> list[object]:
     pruned = copy.deepcopy(model)
     blocks = apply_uncert(pruned, KEEP).blocks
-    run = time_frozen if isinstance(model, IntegerNetwork | SpikingNetwork) else time_hooked
+    run = time_listed if isinstance(model, Network) else time_hooked
     rounds = []
     for _ in range(1 + ROUNDS):
         times = []

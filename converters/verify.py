@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lapis_snn.common.batches import Batches, count_samples, inputs_of, refuse_nan, to_device
+from lapis_snn.common.batches import Batches, count_samples, to_device
 from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 
 
@@ -50,7 +50,7 @@ def verify(integer_net: IntegerNetwork, snn: SpikingNetwork, batches: Batches) -
     >>> verify(integer_net, to_snn(integer_net), [torch.rand(4, 1, 8, 8)]).mismatches
     0
     """
-    if not isinstance(integer_net, IntegerNetwork) or not isinstance(snn, SpikingNetwork):
+    if (type(integer_net), type(snn)) != (IntegerNetwork, SpikingNetwork):
         raise ValueError(
             "verify takes the results of freeze and to_snn, in that order; got "
             f"{type(integer_net).__name__} and {type(snn).__name__}"
@@ -60,19 +60,13 @@ def verify(integer_net: IntegerNetwork, snn: SpikingNetwork, batches: Batches) -
 
     differing = dict.fromkeys((node.name for node in snn), 0)
     samples = values = 0
-    for batch in inputs_of(batches):
-        for piece in snn.pieces(batch):
-            refuse_nan(piece)
-            traces = (net.trace(to_device(piece, net.device)) for net in (integer_net, snn))
-            for (node, expected), (_, spiked) in zip(*traces, strict=True):
-                found = snn.decoded(node, spiked).to(expected.device)
-                differing[node.name] += int(torch.count_nonzero(found != expected))
-                values += expected.numel()
-            samples += count_samples(piece)
-    if samples == 0:
-        raise ValueError(
-            "batches holds no sample, so nothing was compared; is it a spent iterator?"
-        )
+    for piece in integer_net.checked_pieces(batches):
+        traces = integer_net.trace(piece), snn.trace(to_device(piece, snn.device))
+        for (node, expected), (_, spiked) in zip(*traces, strict=True):
+            found = snn.decoded(node, spiked).to(expected.device)
+            differing[node.name] += int(torch.count_nonzero(found != expected))
+            values += expected.numel()
+        samples += count_samples(piece)
     first_layer = next((name for name, count in differing.items() if count), None)
     return Verification(sum(differing.values()), samples, values, first_layer)
 

@@ -37,8 +37,7 @@ def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
     """
     from matplotlib.figure import Figure
 
-    if not isinstance(snn, SpikingNetwork):
-        raise ValueError(f"only a result of to_snn has spikes to draw, got {type(snn).__name__}")
+    snn = SpikingNetwork.of(snn)
     if image.dim() != 3 or image.isnan().any():
         raise ValueError(f"image must be one sample [C, H, W] without NaN, got {list(image.shape)}")
     traced = snn.trace(image[None].to(snn.device))

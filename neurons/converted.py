@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from lapis_snn.common.batches import Inputs, refuse_nan
 from lapis_snn.graph import Conv, Encode, Linear, Node, SpikingNetwork
 from lapis_snn.graph.nodes.linear import FLOAT64_IS_EXACT_BELOW, by_step
+from lapis_snn.graph.runner import HostedNetwork
 from lapis_snn.graph.sliding import pad
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.ops.backends import without_autocast
@@ -41,7 +42,7 @@ class Progress:
     spikes: dict[str, list[Tensor]] = field(default_factory=dict)
 
 
-class HostNetwork(nn.Module):
+class HostNetwork(HostedNetwork):
     """Each neuron layer fires in the window after its inputs', so depth becomes time.
 
     A signed layer has two of the host's neurons for each value, on an axis before the batch: ON
@@ -57,11 +58,7 @@ class HostNetwork(nn.Module):
     _through: Callable[[nn.Module, Tensor], Tensor]
 
     def _build(self, snn: SpikingNetwork, layers: ModuleType) -> None:
-        if not isinstance(snn, SpikingNetwork):
-            raise ValueError(
-                f"expected a spiking network, got {type(snn).__name__}; "
-                "for a QNN, pass to_snn(freeze(qnn))"
-            )
+        snn = SpikingNetwork.of(snn)
         if too_wide := [node.name for node in snn if node.bound >= FLOAT64_IS_EXACT_BELOW // 2]:
             raise ValueError(
                 f"the sums of {too_wide[0]} would not be exact in a host's float64; "
@@ -110,7 +107,9 @@ class HostNetwork(nn.Module):
         progress.step += count
         if start + count == self._stage_steps[stage]:
             for node in self._nodes_of(stage):
-                progress.values[node.name] = self._output(node, progress)
+                progress.values[node.name] = self.snn.through_hooks(
+                    node, self._output(node, progress)
+                )
 
         batch, results = next(iter(progress.x.values())), {}
         for name in self.snn.signature.outputs:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Batches
-from lapis_snn.common.text import printable
-from lapis_snn.energy.table import aligned
 from lapis_snn.functional import first_spike_time
 from lapis_snn.hosts.neurons import declares_windows, fires_once
 from lapis_snn.hosts.running import Predict, evaluating, filled_batches, spike_trains
 from lapis_snn.hosts.spike_levels import find_levels
+from lapis_snn.measure.table import aligned
 
 _SILENT_BELOW = 0.001
 _EARLY_ABOVE = 0.9
@@ -58,7 +57,7 @@ class FiringReport:
         notes = dict.fromkeys(self.early, "fires at once") | dict.fromkeys(self.silent, "silent")
         rows = [
             (
-                printable(name),
+                name,
                 f"{x.spikes:,.1f}",
                 f"{x.firing:.1%}",
                 f"{x.at_first_step:.1%}",

@@ -119,8 +119,7 @@ class SpikeTimeAttention(CountedByFormula):
         values = v.movedim(0, 3).flatten(3)
         backend = "reference" if operations_are_counted() else "auto"
         tau = self.log_tau.exp()
-        # A module that an earlier release pickled lacks the buffer.
-        if self._buffers.get("tau_follows_input") is not None:
+        if self.tau_follows_input is not None:
             # Distances grow with the steps, and their spread with the root of the channels.
             tau = tau * (steps / 4 * math.sqrt(q.shape[3] / 32))
         mixed = F.lapis_attention(

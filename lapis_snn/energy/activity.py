@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lapis_snn.common.batches import Batches, count_samples, inputs_of, refuse_nan, to_device
+from lapis_snn.common.batches import Batches, count_samples
 from lapis_snn.graph import IntegerNetwork, Node
 from lapis_snn.graph.cost import Activity
 from lapis_snn.graph.runner import FrozenNetwork
@@ -18,15 +18,11 @@ def measure(network: FrozenNetwork, batches: Batches) -> tuple[dict[str, Activit
     on_codes = IntegerNetwork(network)
     nonzero = {node.name: torch.zeros(node.shape, dtype=torch.int64) for node in _carriers(network)}
     samples = 0
-    for batch in inputs_of(batches):
-        for piece in on_codes.pieces(batch):
-            refuse_nan(piece)
-            for node, value in on_codes.trace(to_device(piece, network.device)):
-                if node.name in nonzero:
-                    nonzero[node.name] += (value != node.coding.silent).sum(0).cpu()
-            samples += count_samples(piece)
-    if samples == 0:
-        raise ValueError("batches holds no sample, so nothing was counted; is it a spent iterator?")
+    for piece in on_codes.checked_pieces(batches):
+        for node, value in on_codes.trace(piece):
+            if node.name in nonzero:
+                nonzero[node.name] += (value != node.coding.silent).sum(0).cpu()
+        samples += count_samples(piece)
     return _means(network, nonzero, samples), samples
 
 

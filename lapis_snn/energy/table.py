@@ -1,11 +1,11 @@
 """A report as text."""
 
 import textwrap
-from collections.abc import Sequence
 
 from lapis_snn.common.text import printable
 from lapis_snn.energy.papers import CONVENTION, Papers, count_sops
 from lapis_snn.energy.tally import SCOPE, Findings, Tally
+from lapis_snn.measure.table import aligned
 
 _UNITS = ("pJ", "nJ", "uJ", "mJ", "J")
 _TRAFFIC = {"weights": "memory: weights", "state": "memory: state"}
@@ -67,7 +67,7 @@ def _short(count: float) -> str:
 def _by_layer(report: Findings) -> str:
     rows = [
         (
-            printable(name),
+            name,
             f"{layer.spikes_per_neuron:.3f}" if layer.neurons else "",
             f"{sops:,.0f}" if (sops := count_sops(layer.operations)) else "",
             f"{sum(layer.operations.values()):,.0f}",
@@ -108,12 +108,3 @@ def _against_dense(title: str, tally: Tally) -> str:
             row += [in_units(dense.get(rival, own)), f"{dense.get(rival, own) / own:.2f}"]
         rows.append(row)
     return aligned([title, *(x for name in columns for x in (name, "/ SNN's"))], rows)
-
-
-def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = (
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-        for first, *rest in (header, ["-" * width for width in widths], *rows)
-    )
-    return "\n".join(lines)

@@ -11,10 +11,12 @@ from lapis_snn.common.text import printable
 from lapis_snn.faults.draws import Faults, check_faults
 from lapis_snn.faults.trains import Trains
 from lapis_snn.functional.coding import Coding
-from lapis_snn.graph import IntegerNetwork, Node
-from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.graph import Node
+from lapis_snn.graph.runner import FrozenNetwork, HostedNetwork
 from lapis_snn.hosts.neurons import neurons_of, spikes_of
 from lapis_snn.nn import Quantizer
+
+FaultsOf = Callable[[str], Faults]
 
 
 def inject(
@@ -48,7 +50,7 @@ class Injection:
         check_faults(drop, jitter, seed)
         if not isinstance(model, nn.Module):
             raise ValueError(f"faults need a network, got {type(model).__name__}")
-        self._layers = dict(_layers_of(model, ""))
+        self._layers = {layer: (name, strike) for layer, name, strike in _layers_of(model, "")}
         if not self._layers:
             raise ValueError(
                 f"{printable(type(model).__name__)} has no spiking neuron or quantiser whose "
@@ -61,52 +63,52 @@ class Injection:
     def applied(self) -> Iterator[None]:
         with ExitStack() as undo:
             if self._faulty:
-                for layer, name in self._layers.items():
-                    self._strike(layer, name, undo)
+                for layer, (name, strike) in self._layers.items():
+                    strike(layer, name, self._faults_of, undo)
             yield
 
-    def _strike(self, layer: Any, name: str, undo: ExitStack) -> None:
-        if isinstance(layer, FrozenNetwork):
-            on_codes = isinstance(layer, IntegerNetwork)
-            _after(layer, "_run", functools.partial(self._on_node, name, on_codes), undo)
-        elif _is_converted(layer):
-            _after(layer, "_output", functools.partial(self._on_node, name, False), undo)
-        elif isinstance(layer, Quantizer):
-            struck = functools.partial(_on_levels, self._faults_of(name), layer.coding)
-            _after(layer, "forward", lambda values, *_: struck(values, *layer.grid), undo)
-            _after(layer, "codes", lambda codes, *_: struck(codes, 1, 0), undo)
-        else:
-            trains = Trains(layer, self._faults_of(name))
 
-            def on_spikes(_: nn.Module, inputs: Any, output: Any) -> Any:
-                spikes = trains.struck(spikes_of(output))
-                return spikes if isinstance(output, Tensor) else (spikes, *output[1:])
-
-            undo.enter_context(layer.register_forward_hook(on_spikes))
-
-    def _on_node(self, prefix: str, on_codes: bool, output: Tensor, node: Node, *_: Any) -> Tensor:
-        if not node.fires:
-            return output
-        strikes = self._faults_of(prefix + node.name).next(output)
-        before = output.take(strikes.places).long()
-        codes = strikes.on(before if on_codes else node.coding.codes(before), node.coding)
-        after = codes if on_codes else node.coding.times(codes)
-        return output.put(strikes.places, after.to(output))
-
-
-def _layers_of(module: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
-    """The outermost modules that give spikes."""
-    own = isinstance(module, FrozenNetwork | Quantizer) or _is_converted(module)
-    if own or "" in neurons_of(module) or Trains.is_slayers(module):
-        yield module, name
+def _layers_of(
+    module: nn.Module, name: str
+) -> Iterator[tuple[nn.Module, str, Callable[..., None]]]:
+    """The outermost modules that give spikes, each with what puts faults on it."""
+    if isinstance(module, FrozenNetwork | HostedNetwork):
+        yield getattr(module, "snn", module), name, _strike_nodes
+    elif isinstance(module, Quantizer):
+        yield module, name, _strike_quantizer
+    elif "" in neurons_of(module) or Trains.is_slayers(module):
+        yield module, name, _strike_neurons
     else:
         for key, child in module.named_children():
             yield from _layers_of(child, f"{name}{key}.")
 
 
-def _is_converted(module: nn.Module) -> bool:
-    """Whether it is a host's ``ConvertedNetwork``, which has an SNN's nodes."""
-    return any(kind.__name__ == "HostNetwork" for kind in type(module).__mro__)
+def _strike_nodes(network: FrozenNetwork, name: str, faults_of: FaultsOf, undo: ExitStack) -> None:
+    def on_node(node: Node, output: Tensor) -> Tensor:
+        if not node.fires:
+            return output
+        strikes = faults_of(name + node.name).next(output)
+        codes = strikes.on(network.decoded(node, output.take(strikes.places).long()), node.coding)
+        # Decoding is its own inverse.
+        return output.put(strikes.places, network.decoded(node, codes).to(output))
+
+    undo.enter_context(network.hooked(on_node))
+
+
+def _strike_quantizer(layer: Quantizer, name: str, faults_of: FaultsOf, undo: ExitStack) -> None:
+    struck = functools.partial(_on_levels, faults_of(name), layer.coding)
+    _after(layer, "forward", lambda values: struck(values, *layer.grid), undo)
+    _after(layer, "codes", lambda codes: struck(codes, 1, 0), undo)
+
+
+def _strike_neurons(layer: nn.Module, name: str, faults_of: FaultsOf, undo: ExitStack) -> None:
+    trains = Trains(layer, faults_of(name))
+
+    def on_spikes(_: nn.Module, inputs: Any, output: Any) -> Any:
+        spikes = trains.struck(spikes_of(output))
+        return spikes if isinstance(output, Tensor) else (spikes, *output[1:])
+
+    undo.enter_context(layer.register_forward_hook(on_spikes))
 
 
 def _on_levels(
@@ -131,10 +133,10 @@ def _on_levels(
 
 
 def _after(owner: nn.Module, method: str, then: Callable[..., Any], undo: ExitStack) -> None:
-    """Until ``undo``, the method gives ``then(its result, *its arguments)``."""
+    """Until ``undo``, the method gives ``then(its result)``."""
     original = getattr(owner, method)
     if method in vars(owner):
         undo.callback(setattr, owner, method, original)
     else:
         undo.callback(delattr, owner, method)
-    setattr(owner, method, lambda *args, **named: then(original(*args, **named), *args))
+    setattr(owner, method, lambda *args, **named: then(original(*args, **named)))

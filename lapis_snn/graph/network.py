@@ -2,17 +2,26 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lapis_snn.common.batches import Inputs, nan_samples, split_samples
+from lapis_snn.common.batches import (
+    Batches,
+    Inputs,
+    nan_samples,
+    refuse_nan,
+    split_samples,
+    to_device,
+)
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.graph.node import Node
 from lapis_snn.graph.nodes.attention import Affinities, Mixing
 from lapis_snn.graph.nodes.masked import Masked
 from lapis_snn.graph.nodes.text import Tokens
+from lapis_snn.hosts.running import filled_batches
 from lapis_snn.nn.network import Network
 from lapis_snn.nn.quantizers import check_batch
 from lapis_snn.nn.signature import Signature
@@ -59,7 +68,10 @@ class FrozenNetwork(Network[Node]):
                 f"expected a converted network, got {type(network).__name__}; "
                 "for a QNN, pass to_snn(freeze(qnn))"
             )
-        return network if isinstance(network, cls) else cls(network, network.class_names)
+        if type(network) is cls:
+            return network
+        carry_over(network, view := cls(network))
+        return view
 
     @property
     def own_layers(self) -> list[Node]:
@@ -116,6 +128,25 @@ class FrozenNetwork(Network[Node]):
         self.checked_inputs(x)
         widest = max(node.neurons * (node.window if node.kind == "counts" else 1) for node in self)
         return split_samples(x, max(1, _VALUES_AT_ONCE // widest))
+
+    def checked_pieces(self, batches: Batches) -> Iterator[Any]:
+        """The `pieces` of each batch on the network's device. There must be one, and no NaN."""
+        for batch in filled_batches(batches):
+            refuse_nan(batch)
+            yield from (to_device(piece, self.device) for piece in self.pieces(batch))
+
+    def count_logits(self) -> int:
+        nothing = {
+            keyword: torch.zeros(0, *self[name].shape if name else (), device=self.device)
+            for keyword, name in self.signature.inputs.items()
+        }
+        values = self.checked_inputs(nothing)
+        for node in self:
+            # On codes, which needs no kernel to be compiled.
+            values[node.name] = node.on_codes(*(values[x] for x in node.inputs or [node.name]))
+            if values[node.name].shape[1:] != node.shape:
+                raise ValueError(f"the node {node.name} does not give the shape that it states")
+        return (1, *self[self.signature.outputs[0]].shape)[-1]
 
     def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
         """The logits in the float model's units. A sample that holds a NaN gets NaN."""

@@ -4,7 +4,7 @@ import importlib
 import itertools
 from collections import Counter
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lapis_snn.common.batches import Inputs, refuse_nan
 from lapis_snn.graph.network import FrozenNetwork
@@ -67,3 +67,9 @@ class SpikingNetwork(FrozenNetwork):
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         backend = "cpu" if self.event_driven and inputs[0].device.type == "cpu" else "reference"
         return node.on_spikes(importlib.import_module(f"lapis_snn.ops.spiking.{backend}"), *inputs)
+
+
+class HostedNetwork(nn.Module):
+    """A host's layers that run the nodes of ``snn``, and pass each output through its hooks."""
+
+    snn: SpikingNetwork

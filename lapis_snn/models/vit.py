@@ -159,6 +159,9 @@ class LapisViT(Network[Layer]):
         stream = self.blocks(self.tokens(self.stem(self.input(images))))
         return self.head(self.pool(self.output_codes(stream)))
 
+    def count_logits(self) -> int:
+        return self.architecture.classes
+
     def replace_head(self, classes: int) -> None:
         """Put an untrained head for ``classes`` in place, to fine-tune on another task."""
         self._architecture = replace(self.architecture, classes=check_count("classes", classes))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Inputs
-from lapis_snn.nn.signature import Signature
+from lapis_snn.nn.signature import Signature, tensors_in
 from lapis_snn.nn.text import Tokens
 
 #: A QNN's `Layer`, or a frozen network's `Node`. Each has a ``name`` and ``inputs``.
@@ -109,6 +109,15 @@ class Network(nn.Module, Generic[Entry]):
         finally:
             self._layer_hooks.remove(hook)
 
+    def through_hooks(self, layer: Entry, output: Tensor) -> Tensor:
+        for hook in self._layer_hooks:
+            output = hook(layer, output)
+        return output
+
+    def count_logits(self) -> int:
+        """The length of the first result's last axis, or 1, from a run on no sample."""
+        return (1, *tensors_in(self(self.example(0)))[0].shape[1:])[-1]
+
     def checked_inputs(self, x: Inputs) -> dict[str, Tensor]:
         """The batch that each input layer reads, by the layer's name."""
         return self.signature.by_layer(x)
@@ -143,9 +152,7 @@ class Network(nn.Module, Generic[Entry]):
         for layer in layers:
             name = layer.name
             inputs = [values[source] for source in reads[name]] or [batches[name]]
-            values[name] = self._run(layer, inputs, fused)
-            for hook in self._layer_hooks:
-                values[name] = hook(layer, values[name])
+            values[name] = self.through_hooks(layer, self._run(layer, inputs, fused))
             yield layer, values[name]
             for source in {source for source in reads[name] if last_reader[source] == name}:
                 del values[source]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.model_data import AnyPreprocessing, names_in_order
 from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
+from lapis_snn.hosts.running import evaluating
 from lapis_snn.models.vit import Architecture, LapisViT
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import Signature
@@ -20,7 +21,6 @@ from lapis_snn.storage import container
 from lapis_snn.storage.layers import build_layers, describe_layers, with_tuples
 from lapis_snn.storage.limits import Refused, WithinTheFile
 from lapis_snn.storage.model_data import describe_data, take_data
-from lapis_snn.storage.trial import check_runs, count_logits
 from lapis_snn.uncert.convert_and_save import describe_pruning, take_pruning
 
 _FROZEN = {"integer": IntegerNetwork, "spiking": SpikingNetwork}
@@ -41,20 +41,25 @@ def save(
 
 
 def save_with_notes(
-    model: nn.Module,
+    model: Any,
     path: PathLike,
     notes: dict[str, Any],
     preprocessing: AnyPreprocessing | None = None,
 ) -> None:
     """`save`, with further keys in the description, which `load` passes over."""
-    description = notes | _describe(model)
+    if (describe := _DESCRIBERS.get(type(model))) is None:
+        check_not_spiking(model, "save")
+        raise ValueError(
+            f"save takes a lapis_vit or a result of quantize, freeze or to_snn, got "
+            f"{type(model).__name__}; convert it first, or unwrap it if it is compiled or in DDP"
+        )
     pruning, heads = describe_pruning(model)
-    twin = model
-    if description["kind"] not in _FROZEN:
-        twin = _untrained(description).eval()
-        _check_comes_back(model, twin)
-    names = getattr(model, "class_names", None)
-    description["class_names"] = None if names is None else _one_name_a_logit(names, twin)
+    names = None if model.class_names is None else names_in_order(model.class_names)
+    description = notes | describe(model) | {"class_names": names}
+    if names is not None and len(names) != (logits := _count_logits(model)):
+        raise ValueError(
+            f"class_names holds {len(names)} names for {logits} logits; give one each, or None"
+        )
     data, digests = describe_data(model, preprocessing)
     container.write(path, description | pruning | data, model.state_dict() | heads | digests)
 
@@ -73,9 +78,14 @@ def load(path_or_name: PathLike) -> Any:
         prune, data = take_pruning(description, tensors), take_data(description, tensors)
         with WithinTheFile(tensors):
             model = _build(description, tensors)
-        check_runs(model.eval(), description.get("class_names"))
+        # This also raises whatever the network would raise in use.
+        logits, names = _count_logits(model.eval()), description.get("class_names")
+        if names is not None and names != [str(name) for name in names]:
+            raise Refused("has class names that are no list of texts")
+        if names is not None and len(names) != logits:
+            raise Refused(f"holds {len(names)} class names for {logits} logits")
         prune(model)
-        vars(model).update(data)
+        vars(model).update(data, class_names=names)
     except Refused as error:
         raise ValueError(f"{path} {error}; save it again") from None
     except MemoryError:
@@ -86,7 +96,6 @@ def load(path_or_name: PathLike) -> Any:
             f"{path} describes a network that this version cannot build ({error!r}); "
             "upgrade lapis-snn, or save it again"
         ) from error
-    model.class_names = description.get("class_names")  # type: ignore[assignment]
     return model
 
 
@@ -101,44 +110,22 @@ def _find(path_or_name: PathLike) -> Path:
     return path
 
 
-def _describe(model: nn.Module) -> dict[str, Any]:
-    if isinstance(model, IntegerNetwork | SpikingNetwork):
-        own: Any = model.nodes
-        if foreign := [node.name for node in own if type(node) not in NODE_TYPES]:
-            raise ValueError(f"no saved network can hold the nodes {', '.join(foreign)}")
-        nodes = [{"type": type(node).__name__, "settings": node.settings()} for node in own]
-        return {
-            "kind": "spiking" if isinstance(model, SpikingNetwork) else "integer",
-            "nodes": nodes,
-            "signature": dataclasses.asdict(model.signature),
-        }
-    if type(model) is QuantizedNetwork:
-        layers, signature = describe_layers(model.own_layers), dataclasses.asdict(model.signature)
-        return {"kind": "quantized", "layers": layers, "signature": signature}
-    if type(model) is LapisViT:
-        return {"kind": "lapis_vit", "architecture": dataclasses.asdict(model.architecture)}
-    check_not_spiking(model, "save")
-    raise ValueError(
-        f"save takes a lapis_vit or a result of quantize, freeze or to_snn, got "
-        f"{type(model).__name__}; convert it first, or unwrap it if it is compiled or in DDP"
-    )
+def _describe_frozen(kind: str, model: Any) -> dict[str, Any]:
+    if foreign := [node.name for node in model.own_layers if type(node) not in NODE_TYPES]:
+        raise ValueError(f"no saved network can hold the nodes {', '.join(foreign)}")
+    nodes = [{"type": type(x).__name__, "settings": x.settings()} for x in model.own_layers]
+    return {"kind": kind, "nodes": nodes, "signature": dataclasses.asdict(model.signature)}
 
 
-def _one_name_a_logit(given: Iterable[object], model: Any) -> list[str]:
-    names = names_in_order(given)
-    logits = count_logits(model)
-    if len(names) != logits:
-        raise ValueError(
-            f"class_names holds {len(names)} names for {logits} logits; give one each, or None"
-        )
-    return names
+def _describe_qnn(model: QuantizedNetwork) -> dict[str, Any]:
+    layers, signature = describe_layers(model.own_layers), dataclasses.asdict(model.signature)
+    description = {"kind": "quantized", "layers": layers, "signature": signature}
+    _check_tensors(model, _untrained(description))
+    return description
 
 
-def _check_comes_back(model: nn.Module, rebuilt: nn.Module) -> None:
-    """A file holds only the layers' settings, so a swapped layer or tensor would be lost."""
-
-    def tensors(module: nn.Module) -> set[tuple[str, torch.Size]]:
-        return {(name, x.shape) for name, x in module.state_dict().items()}
+def _describe_vit(model: LapisViT) -> dict[str, Any]:
+    """A file holds only the architecture, so a swapped layer would be lost."""
 
     def outline(module: nn.Module) -> set[tuple[str, type, str]]:
         # A zero point is calibrated, and comes back with the weights.
@@ -147,16 +134,32 @@ def _check_comes_back(model: nn.Module, rebuilt: nn.Module) -> None:
             for name, part in module.named_modules()
         }
 
-    if isinstance(model, LapisViT) and (changed := outline(model) ^ outline(rebuilt)):
+    description = {"kind": "lapis_vit", "architecture": dataclasses.asdict(model.architecture)}
+    if changed := outline(model) ^ outline(rebuilt := _untrained(description)):
         raise ValueError(
             f"{min(name for name, _, _ in changed)} is not the layer that lapis_vit built; use "
             "replace_head for a new head, or else save freeze(model) or the state_dict"
         )
-    if unlike := tensors(model) ^ tensors(rebuilt):
+    _check_tensors(model, rebuilt)
+    return description
+
+
+_DESCRIBERS: dict[type, Any] = {LapisViT: _describe_vit, QuantizedNetwork: _describe_qnn}
+_DESCRIBERS |= {form: partial(_describe_frozen, kind) for kind, form in _FROZEN.items()}
+
+
+def _check_tensors(*models: nn.Module) -> None:
+    own, rebuilt = ({(name, x.shape) for name, x in y.state_dict().items()} for y in models)
+    if unlike := own ^ rebuilt:
         raise ValueError(
             f"{min(name for name, _ in unlike)} is not the tensor that its layer was built with; "
             "call prune.remove if it is pruned, or else save freeze(model) or the state_dict"
         )
+
+
+def _count_logits(model: Any) -> int:
+    with evaluating(model):
+        return model.count_logits()
 
 
 def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:

@@ -193,9 +193,9 @@ def test_a_step_out_of_order_says_what_to_call(qnn, integer_net):
         to_snn(qnn)
 
 
-def test_only_spikes_are_drawn_as_spikes(integer_net, snn, x):
-    with pytest.raises(ValueError, match="result of to_snn"):
-        plot.spikes_and_attention(integer_net, x[0])
+def test_only_spikes_are_drawn_as_spikes(qnn, snn, x):
+    with pytest.raises(ValueError, match=r"to_snn\(freeze"):
+        plot.spikes_and_attention(qnn, x[0])
     with pytest.raises(ValueError, match="without NaN"):
         plot.spikes_and_attention(snn, x[0] * torch.nan)
 

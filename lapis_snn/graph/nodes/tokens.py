@@ -48,14 +48,17 @@ class Gather(Move):
     """The tokens at some places. A place may come more than once."""
 
     def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
-        return x.flatten(0, 1)[selection.in_batch(places, x.shape[1])].unflatten(0, places.shape)
+        rows = x.flatten(0, 1).index_select(0, selection.in_batch(places, x.shape[1]))
+        return rows.unflatten(0, places.shape)
 
 
 class Scatter(Move):
     """What a branch gives its tokens, in their places. The others get nothing."""
 
     def on_codes(self, x: Tensor, places: Tensor) -> Tensor:
-        return selection.put(x.new_zeros(1, len(x), *self.shape), places, x[None])[0]
+        rows = x.new_zeros(len(x) * self.shape[0], *self.shape[1:])
+        rows.index_copy_(0, selection.in_batch(places, self.shape[0]), x.flatten(0, 1))
+        return rows.view(len(x), *self.shape)
 
 
 class Group(Node):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from lapis_snn.functional.coding import Coding
 from lapis_snn.functional.uncert import over_time, uncertainty
@@ -12,6 +11,7 @@ from lapis_snn.nn.laplex import LaplexLinear
 from lapis_snn.nn.synapses import QuantizedLinear
 from lapis_snn.nn.uncert.heads import Head, TokenHead, read_head
 from lapis_snn.nn.uncert.tokens import Tokens
+from lapis_snn.ops.backends import is_plain_call
 
 
 @dataclass
@@ -47,7 +47,8 @@ class FirstSpikes(Tokens):
         return read_head(self.head, (self.values() * self.scale + self.centre).to(self.x.dtype))
 
     def uncertainty(self, of_mean: float, of_deviation: float) -> Tensor:
-        if not _kernel_can_run(self.x) or (weight := _weight(self.head)) is None:
+        fits_kernel = is_plain_call(self.x) and self.x.is_cpu and self.x.dtype == torch.float32
+        if not fits_kernel or (weight := _weight(self.head)) is None:
             return super().uncertainty(of_mean, of_deviation)
         from lapis_snn.ops.uncert.cpu import running_evidence
 
@@ -84,15 +85,3 @@ def _weight(head: Head) -> Tensor | None:
     if type(head) is LaplexLinear:
         return head.to_dense()
     return head.weight if type(head) in (nn.Linear, TokenHead) else None  # type: ignore[attr-defined]
-
-
-def _kernel_can_run(codes: Tensor) -> bool:
-    """Compilers, tracers and operation counters must see torch's own operators."""
-    return (
-        not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and _get_current_dispatch_mode() is None
-        and codes.device.type == "cpu"
-        and codes.dtype == torch.float32
-    )
