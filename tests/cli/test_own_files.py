@@ -27,7 +27,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def qnn():
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-    return quantize(model, [torch.rand(16, 1, 8, 8)], window=15)
+    return quantize(model, [torch.rand(16, 1, 8, 8)], window=15, input_window=15)
 
 
 @pytest.mark.parametrize(
