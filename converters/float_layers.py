@@ -18,6 +18,7 @@ from lapis_snn.converters.frontend.prepare import uses_brevitas
 from lapis_snn.converters.frontend.staircases import held_still
 from lapis_snn.converters.frontend.trace import trace
 from lapis_snn.converters.passes.fold_norms import fold_norms
+from lapis_snn.converters.passes.fold_synapses import fold_synapses
 from lapis_snn.converters.passes.match_attention import match_attention
 from lapis_snn.converters.passes.padding import with_exact_padding
 from lapis_snn.converters.rules import own_layers
@@ -44,14 +45,17 @@ def float_layers(model: nn.Module, batch: Inputs) -> QuantizedNetwork:
     model = held_still(model)
     expected = _run(model, checked)
     network = trace(model, _repeated(batch, _TRACED_SAMPLES), own_layers()).to(device)
-    network = fold_norms(network)
+    rounds = any(isinstance(x, Staircase) for x in network.steps)
+    network = fold_norms(fold_synapses(network) if rounds else network)
     network = match_attention(network, shapes_of(network, batch)).to(device).eval()
+    # In a network of few levels, one code that tips moves many more. A nudge shows how many.
+    results = tensors_in(network(checked))
+    nudged = tensors_in(network(map_tensors(_nudged, checked))) if rounds else results
     # Tracing cannot see randomness, state between calls, or writes through a view.
-    # One code that tips is a large change in a network of few levels.
-    looseness = 0.25 if any(isinstance(x, Staircase) for x in network.steps) else 0.01
-    for wanted, found in zip(expected, tensors_in(network(checked)), strict=True):
+    for wanted, found, near in zip(expected, results, nudged, strict=True):
         # Loose enough for a rounding that tips inside one of our own layers.
-        tolerance = looseness * wanted.nan_to_num(0, 0, 0).abs().max().item()
+        slack = (0.01 * wanted, 3 * (near - found))
+        tolerance = max(x.nan_to_num(0, 0, 0).abs().max().item() for x in slack)
         if wanted.shape != found.shape or not found.allclose(wanted, 0, tolerance, equal_nan=True):
             raise unlike_its_trace(model)
     return with_exact_padding(model, network, checked)
@@ -88,6 +92,10 @@ def as_layers(model: nn.Module, batch: Inputs) -> Network[Any]:
 def shapes_of(network: Network[Any], batch: Inputs) -> dict[str, Shape]:
     """The shape of one sample at each layer."""
     return {layer.name: tuple(x.shape[1:]) for layer, x in network.trace(_repeated(batch, 1))}
+
+
+def _nudged(x: torch.Tensor) -> torch.Tensor:
+    return x * 1.001 if x.is_floating_point() else x
 
 
 def _repeated(batch: Inputs, samples: int) -> Inputs:

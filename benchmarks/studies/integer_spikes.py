@@ -70,7 +70,7 @@ def rows_of(
     name: str, model: nn.Module, calibration: Tensor, test: tuple[Tensor, Tensor]
 ) -> list[tuple[object, ...]]:
     images, labels = test
-    integer_net = freeze(quantize(model, calibration.split(BATCH), input_window=255))
+    integer_net = freeze(quantize(model, calibration.split(BATCH)))
     proof = verify(integer_net, to_snn(integer_net), images[:COUNTED].split(BATCH))
     rows = []
     for label, form, mismatches in (name, model, ""), ("one spike", integer_net, proof.mismatches):

@@ -20,6 +20,7 @@ from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.functional.coding import Coding
 from lapis_snn.nn import InputQuantizer, LaplexLinear, Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork
+from lapis_snn.nn.staircase import Staircase
 
 # By exact type, since our quantised layers derive from them.
 _FLOAT_SYNAPSES = (nn.Linear, nn.Conv1d, nn.Conv2d)
@@ -58,7 +59,8 @@ def calibrate(
     floats = network.signature.by_layer(samples)
     values = dict(floats)
     # Past attention the two differ by more than rounding, and a regression would learn that noise.
-    follows = not any(isinstance(module, SoftmaxAttention) for module in network.steps)
+    # So they do past a staircase, where one code that tips moves many more.
+    follows = not any(isinstance(module, SoftmaxAttention | Staircase) for module in network.steps)
     real = without_padding(network, floats)
     channels = sum(map(len, placement.numbers.values()))
     scales = torch.ones(channels, device=next(iter(values.values())).device)

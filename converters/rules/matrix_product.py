@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Node
 
+from lapis_snn import graph
 from lapis_snn.converters.frontend.translate import (
     REARRANGING,
     Call,
@@ -24,7 +25,6 @@ from lapis_snn.converters.rules.arithmetic import scaled
 from lapis_snn.converters.rules.linear import expect_codes
 from lapis_snn.converters.rules.rule import Form, Spikes, lowers, shape_after
 from lapis_snn.converters.rules.staircase import find_staircase
-from lapis_snn.graph.nodes.matrix_product import MatrixProduct
 from lapis_snn.nn import wiring
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
@@ -51,7 +51,7 @@ def _einsum(node: Node, equation: str, *operands: Any) -> Traced | None:
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     if len(terms) != 3 or len({term[:-2] for term in terms}) > 1 or len(terms[2]) < 2:
         return None
-    *axes, (row, column) = (term[-2:] for term in terms)
+    axes, row, column = [term[-2:] for term in terms[:2]], terms[2][-2], terms[2][-1]
     (first, left), (second, right) = sorted(
         zip(axes, operands, strict=True), key=lambda x: row not in x[0]
     )
@@ -85,12 +85,13 @@ def _product(node: Node, left: tuple[Any, bool], right: tuple[Any, bool]) -> Tra
 
 def _unscaled(x: Node) -> tuple[Node, float]:
     """A factor without the number that multiplies it, which can as well follow the product."""
-    name, other = operation_name(x), x.args[-1] if x.args else None
+    name = operation_name(x)
+    other: Any = x.args[-1] if x.args else None
     is_scaled = name in ("mul", "truediv") and isinstance(other, int | float)
     if not is_scaled or find_staircase(x):
         return x, 1.0
     inner, factor = _unscaled(x.all_input_nodes[0])
-    return inner, factor * other if name == "mul" else factor / other  # type: ignore[operator]
+    return inner, factor * other if name == "mul" else factor / other
 
 
 def _ease_of_spiking(x: Node) -> int:
@@ -116,7 +117,7 @@ def _lower(builder: Builder, name: str, layer: MatMul, first: Signal, second: Si
     largest = max(abs(zero_point), abs(spikes.node.coding.top - zero_point))
     bound = compact(weights.bound.amax(-2, keepdim=True)) * spikes.shape[-1] * largest
     node = builder.add(
-        MatrixProduct,
+        graph.MatrixProduct,
         name,
         [weights.node, spikes.node],
         "membrane",

@@ -117,7 +117,7 @@ def _as_layers(node: Node, source: Node, stairs: Stairs, module: Node | None) ->
     window = top // 2 if signed else top
     halfway = (torch.arange(1, top + 1) - zero_points[..., None] - 0.5) * scale[..., None]
     is_input = source.op == "placeholder" and len(source.users) == 1
-    if is_input and levels.allclose(halfway, 0, scale.min() / 1000):
+    if is_input and levels.allclose(halfway, 0, scale.min().item() / 1000):
         coder = InputQuantizer(sample_shape(node), window, channels=scale.shape, signed=signed)
         coder.set_grid(scale, zero_points)
         call = Call(coder, [source], role)

@@ -104,7 +104,8 @@ def _convolution(
     present = weight.ne(0).float().cpu()
     if not transposed:
         axes = x.dim() - 2
-        synapses = Synapses(present, *(tuple(x) * (axes // len(x)) for x in sliding), groups)
+        stride, padding, dilation = (tuple(x) * (axes // len(x)) for x in sliding)
+        synapses = Synapses(present, stride, padding, dilation, groups)
         return _weighted(x, 1, synapses, output, macs, signals)
 
     def deliveries(values: Tensor, taps: Tensor) -> float:

@@ -167,8 +167,8 @@ class Watcher(TorchDispatchMode):
 
     def _is_synapses_of_neurons(self, name: str, args: Any) -> bool:
         """Products inside neurons move their membranes, but for recurrent or input weights."""
-        rnn = getattr(self._firing[-1][0], "rnn", None)
-        if not isinstance(rnn, nn.RNN):
+        rnn: Any = getattr(self._firing[-1][0], "rnn", None)
+        if not hasattr(rnn, "weight_ih_l0"):
             return name in self._synapses
         # LeakyParallel keeps its input weights in an RNN, whose own weights are the leak.
         return args[-1].untyped_storage() is rnn.weight_ih_l0.untyped_storage()

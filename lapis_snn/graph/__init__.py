@@ -8,6 +8,7 @@ from lapis_snn.graph.nodes.fire import Fire, Ladder
 from lapis_snn.graph.nodes.io import Encode, EncodeOnLadder, Readout
 from lapis_snn.graph.nodes.linear import Conv, Linear, Skip
 from lapis_snn.graph.nodes.masked import MaskedAffinity, MaskedDotAffinity
+from lapis_snn.graph.nodes.matrix_product import MatrixProduct
 from lapis_snn.graph.nodes.membrane import Narrow, Rectify, Sum
 from lapis_snn.graph.nodes.norm import Norm
 from lapis_snn.graph.nodes.pool import MaxPool, SumPool

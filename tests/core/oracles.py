@@ -14,7 +14,6 @@ import torch
 
 from lapis_snn import graph
 from lapis_snn.graph.nodes.attention import affinity_table
-from lapis_snn.graph.nodes.matrix_product import MatrixProduct
 
 WINDOW = 7
 
@@ -498,7 +497,7 @@ def product():
 @case
 def matrix_product():
     return Case(
-        MatrixProduct,
+        graph.MatrixProduct,
         [("membrane", (1, 4, 3)), ("spikes", (2, 5, 4))],
         "membrane",
         (2, 5, 3),

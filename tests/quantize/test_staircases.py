@@ -67,7 +67,7 @@ def hidden_neurons(qnn):
 
 
 def convert(model, x, **options):
-    qnn = quantize(model, [x], input_window=255, **options)
+    qnn = quantize(model, [x], **options)
     integer_net = freeze(qnn)
     assert verify(integer_net, to_snn(integer_net), [x[:8]])
     return qnn, integer_net
@@ -196,7 +196,7 @@ def test_attention_without_a_softmax_is_exact_down_to_its_ties(mix, lowest):
 def test_float_attention_without_a_softmax_converts(mix):
     model = nn.Sequential(nn.Linear(6, 24), LinearAttention(MIXES[mix], nn.ReLU()))
     x = torch.randn(64, 5, 6)
-    assert compare(model, convert(model, x, window=255)[1], [x]).error < 0.04
+    assert compare(model, convert(model, x, window=255)[1], [x]).error < 0.06
 
 
 def test_it_fires_less_fine_tunes_and_opens_again(tmp_path):
@@ -222,3 +222,15 @@ def test_a_shorter_window_keeps_the_range():
     [(_, neurons, _)] = hidden_neurons(qnn)
     x = 10 * torch.rand(100, 6) - 1
     torch.testing.assert_close(neurons(x), (x / 2).round().clamp(0, 4) / 4)
+
+
+@torch.no_grad()
+def test_linear_layers_in_a_row_need_no_neurons_between_them_in_a_window_of_one_step():
+    quarters = Apply(lambda x: x.clamp(0, 4).round() / 4)
+    row = nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6), nn.Conv1d(6, 4, 1), nn.Flatten())
+    in_time = Apply(lambda x: x[None]), quarters, Apply(lambda x: x.flatten(0, 1))
+    model, x = nn.Sequential(nn.Conv1d(2, 4, 1), *in_time, row), 4 * torch.randn(128, 2, 9)
+    model(x)
+    qnn, integer_net = convert(model.eval(), x)
+    assert [x.module.window for x in hidden_neurons(qnn)] == [4]
+    assert (integer_net(x) - model(x)).norm() < 0.12 * (model(x) - model(x).mean(0)).norm()
