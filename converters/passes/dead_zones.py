@@ -1,19 +1,17 @@
 """Making a QNN sparse: each channel's dead zone, by what its silence costs and saves."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lapis_snn.common.batches import Inputs, count_samples, split_samples, take_samples
 from lapis_snn.converters.float_layers import shapes_of
 from lapis_snn.converters.passes.count_silence import Traffic
 from lapis_snn.converters.passes.importance import squared_gradients
+from lapis_snn.converters.passes.keep_means import Means
 from lapis_snn.converters.passes.sample import spread
-from lapis_snn.hosts.neurons import is_synapses
 from lapis_snn.hosts.running import evaluating
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import Layer, Network
@@ -47,7 +45,7 @@ class DeadZones:
     """
 
     def __init__(self, qnn: Network[Layer], samples: Inputs) -> None:
-        self.qnn = qnn
+        self.qnn, self._means = qnn, Means(qnn)
         with evaluating(qnn):
             shapes = shapes_of(qnn, take_samples(samples, slice(3))).values()
             widest = max(torch.Size(shape).numel() for shape in shapes)
@@ -55,7 +53,8 @@ class DeadZones:
             self.samples = take_samples(samples, kept)
             pieces = split_samples(self.samples, max(1, _VALUES_AT_ONCE // widest))
             fan_outs = Traffic(qnn, pieces[0], with_fan_outs=True).fan_outs
-            gradients = squared_gradients(qnn, pieces, fan_outs) if fan_outs else {}
+            with self._means.weighing_places():
+                gradients = squared_gradients(qnn, pieces, fan_outs) if fan_outs else {}
         self._layers: dict[str, Any] = {name: qnn[name] for name in fan_outs}
         self._macs, self._harms = {}, {}
         for name, layer in self._layers.items():
@@ -88,8 +87,7 @@ class DeadZones:
         Returns:
             The sparsity on the samples.
         """
-        means: dict[nn.Module, Tensor] = {}
-        with evaluating(self.qnn), _keeping_means(self.qnn, means):
+        with evaluating(self.qnn), self._means.kept():
             traffic = Traffic(self.qnn, self.samples)
             for attempt in range(1 if roughly else 2 * _ROUNDS):
                 missing = sparsity - traffic.sparsity
@@ -135,26 +133,6 @@ def _tokens_to_spare(layer: Quantizer, gradients: Tensor) -> int:
         return 0
     of_tokens = (gradients * layer.grid[0].square()).sum(1)
     return int((of_tokens[:_MOST_SPARED] > _SPARED_FROM * of_tokens.median()).cumprod(0).sum())
-
-
-@contextmanager
-def _keeping_means(qnn: nn.Module, means: dict[nn.Module, Tensor]) -> Iterator[None]:
-    """Each bias moves so that its layer's mean output stays what it was in the first run."""
-    uses = [x for _, x in qnn.named_modules(remove_duplicate=False)]
-
-    def keep(layer: Any, inputs: Any, output: Tensor) -> Tensor:
-        axis = -1 if hasattr(layer, "in_features") else 1
-        by_channel = output.movedim(axis, -1)
-        mean = by_channel.mean(list(range(output.dim() - 1)))
-        change = means.setdefault(layer, mean) - mean
-        layer.bias += change
-        return (by_channel + change).movedim(-1, axis)
-
-    with ExitStack() as hooks:
-        for layer in uses:
-            if is_synapses(layer) and layer.bias is not None and uses.count(layer) == 1:
-                hooks.enter_context(layer.register_forward_hook(keep))
-        yield
 
 
 def _out_of_reach(sparsity: float, reached: float) -> str:
