@@ -56,10 +56,10 @@ def quantize(
     rules: Rules | None = None,
     input_window: int | None = MAX_WINDOW,
     attention: str = "lapis",
-    attention_width: int = 3,
+    attention_width: int = 4,
     normalize: str = "exact",
     layer_windows: Mapping[str, int] | None = None,
-    signed: bool = False,
+    signed: bool = True,
     sparsity: float | None = None,
     preprocessing: AnyPreprocessing | None = None,
 ) -> QuantizedNetwork:
@@ -77,7 +77,7 @@ def quantize(
         batches: An iterable of inputs, or of ``(inputs, labels)``, scaled as the model expects.
             Several inputs come as a dict of keyword arguments. It is read once. All samples have
             one shape, which the QNN then requires.
-        window: The largest code, and the number of time steps a layer after conversion.
+        window: The number of time steps a layer after conversion, and the largest size of a code.
         weight_bits: 2 to 8. Layers that are quantised already keep theirs.
         rules: For a class of module, a function that takes one and returns its replacement.
         input_window: The window of the input. With None it is ``window``.
@@ -90,7 +90,8 @@ def quantize(
             usual value is silent. An input without negative values stays unsigned, and so does
             a layer whose window is longer than 127.
         sparsity: The share of the float model's multiply-accumulates whose input stays silent,
-            at least. Small values are silenced until the calibration samples give it.
+            at least. Small values are silenced until the calibration samples give it. An input
+            with negative values then gets a window of at most 127, so that it can be signed.
         preprocessing: How a file becomes a sample like those of ``batches``. The QNN keeps it for
             the commands, which otherwise give it pixels in 0..1.
 
@@ -126,6 +127,8 @@ def quantize(
         has_sign = raw_input is None or bool(
             network.signature.by_layer(samples)[raw_input].min() < 0
         )
+        if sparsity and signed and has_sign and raw_input is not None:
+            steps = min(steps, MAX_SIGNED_WINDOW)
         return Coding(steps, bool(signed) and has_sign and steps <= MAX_SIGNED_WINDOW)
 
     model = unwrapped(model)

@@ -12,6 +12,7 @@ from lapis_snn.converters.passes.count_silence import Traffic
 from lapis_snn.converters.passes.importance import squared_gradients
 from lapis_snn.converters.passes.keep_means import Means
 from lapis_snn.converters.passes.sample import spread
+from lapis_snn.functional.coding import MAX_SIGNED_WINDOW
 from lapis_snn.hosts.running import evaluating
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import Layer, Network
@@ -138,5 +139,6 @@ def _tokens_to_spare(layer: Quantizer, gradients: Tensor) -> int:
 def _out_of_reach(sparsity: float, reached: float) -> str:
     return (
         f"sparsity {sparsity:g} is out of this network's reach: with the widest dead zones it has "
-        f"{reached:.3f}; ask for less"
+        f"{reached:.3f}; ask for less, or give every layer a window of at most "
+        f"{MAX_SIGNED_WINDOW} (input_window too), so that its codes can be signed"
     )

@@ -29,7 +29,7 @@ from lapis_snn.converters.passes.dead_zones import check_sparsity
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
 from lapis_snn.functional.attention import NORMALIZATIONS
-from lapis_snn.functional.coding import MAX_WINDOW, check_window
+from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, MAX_WINDOW, check_window
 from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 from lapis_snn.nn.synapses import check_weight_bits
 from lapis_snn.training import RECIPES, Recipe, distill
@@ -184,6 +184,9 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwor
         torch.stack([model.preprocessing(path) for path in calibrating[at : at + _BATCH]])
         for at in progress_bar(range(0, len(calibrating), _BATCH), "read")
     )
+    if args.sparsity and not args.unsigned:
+        # Also before distillation, since a longer window cannot be signed.
+        settings["input_window"] = min(settings["input_window"], MAX_SIGNED_WINDOW)
     # Distillation reaches the sparsity by itself, and gradually.
     settings |= {"signed": not args.unsigned, "sparsity": None if args.distill else args.sparsity}
     qnn = quantize(model, images, weight_bits=bits, **settings)

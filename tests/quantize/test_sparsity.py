@@ -31,7 +31,7 @@ NETWORKS = {"cnn": (cnn, (2, 8, 8)), "mlp": (mlp, (12,)), "vit": (ClassTokenTran
 def made(name, **options):
     make, shape = NETWORKS[name]
     model, x = make().eval(), torch.randn(256, *shape)
-    return model, quantize(model, [x], 31, **options), x
+    return model, quantize(model, [x], 31, input_window=31, **options), x
 
 
 def test_a_signed_code_is_one_spike_of_its_sign():
@@ -45,7 +45,7 @@ def test_a_channels_usual_value_is_silent_and_the_others_fire_on_their_side():
     model = nn.Sequential(nn.Linear(3, 4))
     usual = torch.tensor([-5.0, 0.0, 40.0])
     x = usual + torch.randn(999, 3) * (torch.rand(999, 3) < 0.3)
-    spikes = to_snn(freeze(quantize(model, [x], 15))).record(x)["input"]
+    spikes = to_snn(freeze(quantize(model, [x], 15, input_window=15))).record(x)["input"]
     assert spikes.shape == (15, 999, 3) and spikes.abs().sum(0).max() == 1
     assert not spikes[:, x == usual].any()
     far = (x - usual).abs() > 0.5
@@ -55,7 +55,7 @@ def test_a_channels_usual_value_is_silent_and_the_others_fire_on_their_side():
 def test_a_signed_window_is_as_precise_as_an_unsigned_one_twice_as_long():
     model, x = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)), torch.randn(2048, 32)
     signed, long, short = (
-        compare(model, quantize(model, [x], window, signed=signed), [x]).error
+        compare(model, quantize(model, [x], window, input_window=None, signed=signed), [x]).error
         for window, signed in ((7, True), (14, False), (7, False))
     )
     assert signed < 1.1 * long < 0.75 * short
@@ -138,7 +138,7 @@ def test_copies_of_q_and_k_cost_no_synapses():
 
 def test_a_weight_of_zero_is_no_synapse():
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.ReLU(), nn.Linear(12, 5))
-    network, x = freeze(quantize(model, [torch.rand(32, 2, 3, 3)])), torch.ones(1, 2, 3, 3)
+    network, x = freeze(quantize(model, [torch.rand(32, 2, 3, 3)], 15)), torch.ones(1, 2, 3, 3)
     network["0"].weight.fill_(1)[0, 1] = 0
     network["3"].weight.fill_(1)[:2] = 0
     fired = outputs(network, x)["2"].count_nonzero()
@@ -177,5 +177,5 @@ def test_a_sparsity_out_of_reach_says_what_was_reached():
 
 
 def test_a_sparsity_that_ruins_the_model_warns():
-    with pytest.warns(UserWarning, match="a lower sparsity"):
+    with pytest.warns(UserWarning, match="sparsity=0"):
         made("mlp", sparsity=0.97)
