@@ -25,7 +25,8 @@ KINDS = {"lapis": DistanceAttention, "dot": DotAttention}
 
 MOST_COPIES = 8
 _DEVIATIONS_CODED = 9.0
-_STEPS, _TOKENS_A_STEP = 120, 400
+# A few queries of more samples teach more than all queries of a few.
+_UPDATES, _KEYS_AN_UPDATE, _MOST_QUERIES = 120, 800, 48
 
 
 class Observed(NamedTuple):
@@ -121,21 +122,31 @@ def _fit_distances(
     optimizer = torch.optim.Adam(
         [{"params": maps, "lr": 0.0012}, {"params": [shifts, log_tau], "lr": 0.048}]
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    (samples, _, queries, _), keys = q.shape, k.shape[2]
+    updates = _UPDATES * (2 if queries > _MOST_QUERIES else 1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     random = torch.Generator().manual_seed(0)
     with torch.enable_grad():
-        for _ in range(_STEPS):
-            chosen = torch.randperm(len(q), generator=random)[
-                : max(2, _TOKENS_A_STEP // q.shape[2])
-            ]
+        for _ in range(updates):
+            chosen = torch.randperm(samples, generator=random)[: max(2, _KEYS_AN_UPDATE // keys)]
+            # The first query, which may be a class token's, is always among them.
+            others = 1 + torch.randperm(queries - 1, generator=random)[: _MOST_QUERIES - 1]
+            rows = nn.functional.pad(others, (1, 0))
+            tokens = whitened[0][chosen][:, :, rows], whitened[1][chosen]
             q_codes, k_codes = (
-                codes.codes((x[chosen] @ m).repeat(1, 1, 1, layer.copies) + shift)
-                for x, m, shift in zip(whitened, maps, (shifts, 0), strict=True)
+                codes.codes((x @ m).repeat(1, 1, 1, layer.copies) + shift)
+                for x, m, shift in zip(tokens, maps, (shifts, 0), strict=True)
             )
-            added = None if seen.added is None else seen.added[chosen]
+            added = (
+                None
+                if seen.added is None
+                else seen.added[chosen].expand(-1, -1, queries, -1)[:, :, rows]
+            )
             mixed = mix_by_distance(q_codes, k_codes, v[chosen], log_tau.exp(), "exact", added)
             optimizer.zero_grad()
-            (weights * (join_heads(mixed) - target[chosen]).square()).mean().backward()
+            (
+                weights[rows] * (join_heads(mixed) - target[chosen][:, rows]).square()
+            ).mean().backward()
             optimizer.step()
             schedule.step()
     layer.log_tau.copy_(log_tau)
