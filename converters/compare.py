@@ -230,8 +230,8 @@ def _squares(expected: Tensor, found: Tensor) -> Tensor:
 def _has_classes(reference: nn.Module, network: nn.Module, labels: Any) -> bool | None:
     """Whether the first result scores classes, or None if nothing tells."""
     # As timm has it, a model that gives features has 0 classes.
-    if type(count := getattr(reference, "num_classes", None)) is int and count != 1:
-        return count > 0
+    if getattr(reference, "num_classes", None) == 0:
+        return False
     for model in (reference, network):
         if getattr(model, "class_names", None) or (is_listed(model) and model.signature.softmax):
             return True

@@ -58,7 +58,8 @@ def better_settings(qnn: QuantizedNetwork) -> dict[str, Any]:
         settings["sparsity"] = 0
     if any(isinstance(x, DistanceAttention) for x in modules):
         settings["attention"] = "dot"
-    if windows := [x.window for x in qnn.steps if _is_short(x) and x not in inputs]:
+    inner = [x for x in qnn.steps if isinstance(x, Quantizer) and x not in inputs]
+    if windows := [x.window for x in inner if _is_short(x)]:
         settings["window"] = min(MAX_WINDOW, 2 * statistics.median_low(windows) + 1)
     if any(getattr(x, "weight_bits", 8) < 8 for x in modules):
         settings["weight_bits"] = 8

@@ -30,7 +30,7 @@ from lapis_snn.nn.text import MaskedMean
 
 # What may lie between the tokens and their masked mean.
 _ON_TOKENS = {
-    *("mul", "div", "truediv", "sum", "masked_fill", "where", "matmul", "bmm", "einsum"),
+    *("mul", "div", "truediv", "sum", "mean", "masked_fill", "where", "matmul", "bmm", "einsum"),
     *("squeeze", "float", "to", "type_as"),
 }
 
