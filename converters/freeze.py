@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from lapis_snn.common.batches import cpu_by_default
+from lapis_snn.converters.check_frozen import check_frozen, check_trace
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.converters.frontend.trace import trace
 from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Signal, as_membrane
 from lapis_snn.converters.passes.rescale_for_loihi import rescaled_for_loihi
-from lapis_snn.converters.passes.resize import resized
+from lapis_snn.converters.passes.resize import checked_shape, resized
 from lapis_snn.converters.passes.stream_neurons import with_stream_neurons
 from lapis_snn.converters.rules import RULES, own_layers
 from lapis_snn.datasets.model_data import carry_over
@@ -22,13 +23,13 @@ from lapis_snn.graph import IntegerNetwork, Readout, SpikingNetwork
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.nn import InputQuantizer, LaplexLinear
-from lapis_snn.nn.network import Layer, QuantizedNetwork
+from lapis_snn.nn.network import Layer, Network, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.nn.synapses import check_weight_bits
 from lapis_snn.nn.text import Tokens
 from lapis_snn.uncert.convert_and_save import unpruned_copy
 
-Network = TypeVar("Network", bound=FrozenNetwork)
+Frozen = TypeVar("Frozen", bound=FrozenNetwork)
 
 
 @torch.no_grad()
@@ -42,7 +43,8 @@ def freeze(
     """Fold batch norm away, and turn a QNN into integer weights, thresholds and tables.
 
     The QNN is left as it is, and is read as in evaluation mode. The result is on the CPU.
-    If `apply_uncert` is on the QNN, the result prunes alike.
+    If `apply_uncert` is on the QNN, the result prunes alike. A warning names each layer that
+    departs from the QNN on a random sample.
 
     Args:
         qnn: A `lapis_vit`, a result of `quantize`, or a model made of our layers that begins
@@ -69,12 +71,16 @@ def freeze(
     qnn, prune_alike = unpruned_copy(unwrapped(qnn))
     with cpu_by_default(), torch.autocast("cpu", enabled=False):
         network = _as_layers(qnn.cpu().float().eval())
+        if not isinstance(qnn, Network):
+            network = _traced_for(qnn, network, input_shape)
+            check_trace(qnn, network)
         _check_hooks(network)
         _set_weight_bits(network.layers, weight_bits)
         if input_shape is not None:
             network = resized(network, input_shape)
         if target is None:
             frozen = lower(network, Builder())
+            check_frozen(network, frozen)
         else:
             frozen = rescaled_for_loihi(lower(with_stream_neurons(network), Builder()))
         frozen = _labelled(frozen, qnn)
@@ -98,7 +104,7 @@ def to_snn(integer_net: IntegerNetwork) -> SpikingNetwork:
     return prune_alike(_labelled(SpikingNetwork(nodes), integer_net))
 
 
-def _labelled(network: Network, source: nn.Module) -> Network:
+def _labelled(network: Frozen, source: nn.Module) -> Frozen:
     carry_over(source, network)
     return network
 
@@ -153,6 +159,21 @@ def _as_layers(qnn: nn.Module) -> QuantizedNetwork:
     if any(isinstance(x.module, InputQuantizer | Tokens) == bool(x.inputs) for x in qnn.layers):
         raise misused
     return qnn.eval()
+
+
+def _traced_for(
+    model: nn.Module, traced: QuantizedNetwork, input_shape: Sequence[int] | None
+) -> QuantizedNetwork:
+    """A model with its own forward is traced at the new size, if it runs at that."""
+    entry: Any = traced.steps[0]
+    if input_shape is not None:
+        own, entry.shape = entry.shape, checked_shape(traced, input_shape)
+        try:
+            return _as_layers(model)
+        except (RuntimeError, ValueError, AssertionError):
+            # `resized` refits its layers, or names the one of fixed size.
+            entry.shape = own
+    return traced
 
 
 def _check_hooks(network: QuantizedNetwork) -> None:

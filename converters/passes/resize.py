@@ -21,7 +21,7 @@ from lapis_snn.nn.signature import tensors_in
 
 def resized(network: QuantizedNetwork, input_shape: Sequence[int]) -> QuantizedNetwork:
     """The QNN for ``input_shape``, or a ``ValueError`` that names what is fixed to its own."""
-    shape = _checked(network, input_shape)
+    shape = checked_shape(network, input_shape)
     old = shapes_of(network, network.example(1))
     refitted, own = _refitted_layers(network, old, shape), old[network.names[0]]
     if any(shape[axis] != own[axis] for axis in network.signature.fixed_axes):
@@ -87,7 +87,7 @@ def _refitted_layers(
     return QuantizedNetwork(layers, signature=network.signature).eval()
 
 
-def _checked(network: QuantizedNetwork, input_shape: Any) -> Shape:
+def checked_shape(network: QuantizedNetwork, input_shape: Any) -> Shape:
     entries = [x.module for x in network.layers if not x.inputs]
     if len(network.signature.inputs) > 1 or not isinstance(entries[0], InputQuantizer):
         raise ValueError("input_shape needs a network with one input of floats; quantize it again")
