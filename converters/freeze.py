@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,16 +20,14 @@ from lapis_snn.converters.passes.stream_neurons import with_stream_neurons
 from lapis_snn.converters.rules import RULES, own_layers
 from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.graph import IntegerNetwork, Readout, SpikingNetwork
-from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.graph.network import FrozenNetwork, check_not_frozen
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.nn import InputQuantizer, LaplexLinear
-from lapis_snn.nn.network import Layer, Network, QuantizedNetwork
+from lapis_snn.nn.network import Layer, Network, QuantizedNetwork, is_listed
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.nn.synapses import check_weight_bits
 from lapis_snn.nn.text import Tokens
 from lapis_snn.uncert.convert_and_save import unpruned_copy
-
-Frozen = TypeVar("Frozen", bound=FrozenNetwork)
 
 
 @torch.no_grad()
@@ -61,8 +59,7 @@ def freeze(
     >>> freeze(qnn)["head"].weight.dtype
     torch.int8
     """
-    if isinstance(qnn, FrozenNetwork):
-        raise ValueError("this network is frozen already; freeze takes a QNN")
+    check_not_frozen(qnn, "freeze takes a QNN")
     if not isinstance(qnn, nn.Module):
         raise ValueError(f"freeze takes a QNN, got {type(qnn).__name__}; load opens a saved one")
     if target not in (None, "loihi"):
@@ -83,30 +80,28 @@ def freeze(
             check_frozen(network, frozen)
         else:
             frozen = rescaled_for_loihi(lower(with_stream_neurons(network), Builder()))
-        frozen = _labelled(frozen, qnn)
+        carry_over(qnn, frozen)
     if input_shape is not None and frozen.preprocessing is not None:
         frozen.preprocessing = dataclasses.replace(frozen.preprocessing, shape=frozen.input_shape)
     return prune_alike(frozen)
 
 
-def to_snn(integer_net: IntegerNetwork) -> SpikingNetwork:
+def to_snn(integer_net: FrozenNetwork) -> SpikingNetwork:
     """Make the network of one-spike neurons that equals ``integer_net`` in every value.
 
     It gets its own copy of the weights, so that `verify` notices a change to either.
     If `apply_uncert` is on ``integer_net``, the result prunes alike.
     """
-    if not isinstance(integer_net, IntegerNetwork):
-        raise ValueError(
-            f"to_snn takes an integer network, got {type(integer_net).__name__}; "
-            "for a QNN, call to_snn(freeze(qnn))"
-        )
-    nodes, prune_alike = unpruned_copy(integer_net)
-    return prune_alike(_labelled(SpikingNetwork(nodes), integer_net))
+    # Anything else is refused before it is copied.
+    SpikingNetwork.of(integer_net)
+    copy, prune_alike = unpruned_copy(integer_net)
+    return prune_alike(SpikingNetwork.of(copy))
 
 
-def _labelled(network: Frozen, source: nn.Module) -> Frozen:
-    carry_over(source, network)
-    return network
+def as_frozen(model: nn.Module, **options: Any) -> FrozenNetwork:
+    """An integer network or an SNN as it is, and a QNN frozen. With ``options``, only a QNN."""
+    is_ready = isinstance(model, FrozenNetwork) and not any(options.values())
+    return model if is_ready else freeze(model, **options)  # type: ignore[return-value]
 
 
 def lower(network: QuantizedNetwork, builder: Builder) -> IntegerNetwork:
@@ -137,7 +132,7 @@ def lower(network: QuantizedNetwork, builder: Builder) -> IntegerNetwork:
     return IntegerNetwork(builder.nodes.values(), signature=network.signature.renamed({}, readouts))
 
 
-def _as_layers(qnn: nn.Module) -> QuantizedNetwork:
+def _as_layers(qnn: Any) -> QuantizedNetwork:
     entry = next((x for x in qnn.modules() if isinstance(x, InputQuantizer | Tokens)), None)
     if entry is None:
         raise ValueError(
@@ -145,7 +140,7 @@ def _as_layers(qnn: nn.Module) -> QuantizedNetwork:
             "make one of a float model with quantize(model, batches)"
         )
     misused = ValueError("a QNN's input must go to one InputQuantizer, and nowhere else")
-    if not isinstance(qnn, QuantizedNetwork):
+    if not is_listed(qnn):
         traced = trace(qnn, torch.zeros(3, *entry.shape), own_layers())
         raw, *layers = traced.layers
         if [layer for layer in layers if raw.name in layer.inputs] != layers[:1]:

@@ -35,7 +35,7 @@ from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.datasets.model_data import AnyPreprocessing, carry_over, check_preprocessing
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, MAX_WINDOW, Coding, check_window
-from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.graph.network import check_not_frozen
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn.network import QuantizedNetwork
@@ -119,7 +119,8 @@ def quantize(
         raise ValueError(f"attention_width must be 1 to {MOST_COPIES}, got {attention_width!r}")
     if hasattr(model, "graph_signature"):
         raise ValueError(EXPORTED)
-    if not isinstance(model, nn.Module) or isinstance(model, FrozenNetwork):
+    check_not_frozen(model, "quantize takes a float torch.nn.Module")
+    if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a float torch.nn.Module, got {type(model).__name__}")
 
     def coding_of(name: str, raw_input: str | None) -> Coding:

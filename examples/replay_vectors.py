@@ -31,6 +31,7 @@ def replay(path: Path) -> tuple[dict[str, Any], dict[str, Array], dict[str, Arra
             for key, x in arrays.items()
             if key.rpartition("/")[0] == fields["name"]
         }
+        own["given"] = own["output"] if fields["type"] == "Score" else None
         for result in ("output", "held", "fall"):
             own.pop(result, None)
         node = SimpleNamespace(**(DEFAULTS | fields | own))
@@ -205,6 +206,55 @@ def permute(node: Node, x: Array) -> Array:
     return x.transpose(*range(lead), *(axis + lead - 1 for axis in node.axes[1:]))
 
 
+def score(node: Node, times: Array, *others: Array) -> Array:
+    """The manual's page on tokens defines the other scores, which are taken from the file."""
+    if node.score != "attention":
+        return node.given
+    received = (others[0] * 2**16 // others[0].sum(-1, keepdims=True)).sum((1, 2))
+    return received[:, node.fixed[0] : times.shape[1] - node.fixed[1]]
+
+
+def select(node: Node, scores: Array, real: Array | None = None) -> Array:
+    before, after = node.fixed
+    ranks = np.argsort(np.argsort(-scores, kind="stable"))
+    if real is not None:
+        places, padding = np.arange(scores.shape[1]), real[:, before : real.shape[1] - after] == 0
+        ranks = np.where(padding, len(places) + places, ranks)
+    ranks = np.pad(ranks, [(0, 0), (before, after)], constant_values=-1)
+    return np.sort(np.argsort(ranks)[:, : node.shape[0]])
+
+
+def gather(x: Array, places: Array) -> Array:
+    return x[np.arange(len(x))[:, None], places]
+
+
+def members(node: Node, groups: Array, sizes: Array | None = None) -> Array:
+    """``[B, groups, tokens]``: for how many each token counts in each group."""
+    belongs = groups[:, None] == np.arange(node.shape[0])[:, None]
+    return belongs * (1 if sizes is None else sizes[:, None])
+
+
+def group(node: Node, times: Array, kept: Array) -> Array:
+    before, after = node.fixed
+    free = gather(times, kept[:, before : kept.shape[1] - after])
+    groups = abs(times[:, :, None] - free[:, None]).sum(-1).argmin(-1) + before
+    np.put_along_axis(groups, kept, np.arange(kept.shape[1]), 1)
+    return groups
+
+
+def merge(node: Node, x: Array, *grouping: Array) -> Array:
+    weights, are_spikes = members(node, *grouping), node.kind == "spikes"
+    held = weights.sum(-1, keepdims=True).clip(min=1)
+    means = (weights @ (node.top - x if are_spikes else x) + held // 2) // held
+    return node.top - means if are_spikes else means
+
+
+def weigh(node: Node, affinities: Array, sizes: Array) -> Array:
+    weighed = affinities * sizes[:, None, None]
+    bits = np.frexp(weighed.max(-1, keepdims=True))[1]
+    return weighed >> (bits - 15).clip(min=0)
+
+
 RULES = {
     "Encode": encode,
     "EncodeOnLadder": lambda n: n.top - (n.input[..., None] >= np.float64(n.levels)).sum(-1),
@@ -236,6 +286,16 @@ RULES = {
     "Take": lambda n, x: x.take(n.indices, n.axis + batch_axes(n) - 1),
     "Pad": pad,
     "PadSpikes": lambda n, x: n.top - n.codes - pad(n, n.top - x - n.codes),
+    "Unpadded": lambda n, x: 1 * ((x != n.padding) | (x == n.padding).all(1, keepdims=True)),
+    "Score": score,
+    "Select": select,
+    "Gather": lambda n, x, places: gather(x, places),
+    "Scatter": lambda n, x, places: members(n, places) @ x,
+    "Group": group,
+    "Sizes": lambda n, *grouping: members(n, *grouping).sum(-1),
+    "Merge": merge,
+    "Weigh": weigh,
+    "Stretch": lambda n, x: ((x - n.bias) * n.tokens + n.kept // 2) // n.kept + n.bias,
     "Readout": lambda n, x: (x * np.float64(n.unit)).astype(np.float32),
 }
 

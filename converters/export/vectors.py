@@ -49,8 +49,8 @@ def export_vectors(
     folder = None if hex_folder is None else check_folder(hex_folder)
     if folder and folder.resolve() == as_path(path).resolve():
         raise ValueError(f"{folder} cannot be both the file and the folder of hex files")
-    _check(snn, x)
-    network = SpikingNetwork(snn)
+    network = SpikingNetwork.of(snn)
+    _check(network, x)
     nodes = [{"type": type(node).__name__} | node.settings() for node in network]
     graph = {"format": FORMAT_VERSION, "nodes": nodes} | asdict(network.signature)
     arrays: dict[str, Any] = {}
@@ -65,18 +65,13 @@ def export_vectors(
         write_hex_files(folder, arrays, graph)
 
 
-def _check(snn: Any, x: Inputs) -> None:
-    if not isinstance(snn, FrozenNetwork):
-        raise ValueError(
-            f"export_vectors takes a converted network, got {type(snn).__name__}; "
-            "for a QNN, pass to_snn(freeze(qnn))"
-        )
-    if strangers := [node for node in snn if type(node) not in NODE_TYPES]:
-        raise ValueError(
-            f"cannot export {strangers[0].name}: the vectors have no format for "
-            f"{type(strangers[0]).__name__}; if it prunes tokens, call the remove() of "
-            "apply_uncert's handle first"
-        )
+def _check(snn: SpikingNetwork, x: Inputs) -> None:
+    for node in snn:
+        if type(node) not in NODE_TYPES or any(map(callable, node.settings().values())):
+            raise ValueError(
+                f"cannot export {node.name}: the vectors hold no code, such as a function that "
+                "scores tokens; give it a name, as a subclass of TokenScore"
+            )
     snn.checked_inputs(x)
     most = max(1, _MOST_VALUES // sum(node.neurons for node in snn))
     if not 0 < count_samples(x) <= most:

@@ -24,13 +24,15 @@ from lapis_snn.cli.options import (
 from lapis_snn.common.files import as_path
 from lapis_snn.common.text import printable
 from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_snn, verify
+from lapis_snn.converters.freeze import as_frozen
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.converters.passes.dead_zones import check_sparsity
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
 from lapis_snn.functional.attention import NORMALIZATIONS
 from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, MAX_WINDOW, check_window
-from lapis_snn.graph import IntegerNetwork, SpikingNetwork
+from lapis_snn.graph import IntegerNetwork
+from lapis_snn.graph.network import FrozenNetwork
 from lapis_snn.nn.synapses import check_weight_bits
 from lapis_snn.training import RECIPES, Recipe, distill
 from lapis_snn.training.augmentation import augment
@@ -82,10 +84,10 @@ def run(args: argparse.Namespace) -> Result:
     if not args.data and (args.root or args.limit):
         raise ValueError("--root and --limit choose the data to verify on; name it with --data")
     if names_pretrained(args.model):
-        reference, integer_net, unseen = _from_pretrained(args)
+        reference, frozen, unseen = _from_pretrained(args)
     else:
-        reference, integer_net, unseen = *_from_saved(args), []
-    snn = to_snn(integer_net)
+        reference, frozen, unseen = *_from_saved(args), []
+    integer_net, snn = IntegerNetwork.of(frozen), to_snn(frozen)
 
     figures: dict[str, Any] = {"out": str(out), "window": snn.window}
     lines = []
@@ -121,7 +123,7 @@ def run(args: argparse.Namespace) -> Result:
     return Result(figures, "\n".join(lines))
 
 
-def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork]:
+def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork]:
     names = (
         *_DEFAULTS,
         "calibrate",
@@ -137,14 +139,10 @@ def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork]:
             "name one as hf:NAME or timm:NAME, or give the folder that holds its config.json"
         )
     model = load(args.model)
-    if isinstance(model, SpikingNetwork):
-        raise ValueError(f"{args.model} is an SNN already; convert takes the QNN that train saved")
-    if isinstance(model, IntegerNetwork) and not (args.weight_bits or args.target):
-        return model, model
-    return model, freeze(model, weight_bits=args.weight_bits, target=args.target)
+    return model, as_frozen(model, weight_bits=args.weight_bits, target=args.target)
 
 
-def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, IntegerNetwork, list[Tensor]]:
+def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork, list[Tensor]]:
     """The float model, its integer network, and images that calibration has not seen."""
     settings: Any = {name: getattr(args, name) or default for name, default in _DEFAULTS.items()}
     check_window(settings["window"])

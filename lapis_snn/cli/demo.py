@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> Result:
 
     integer_net = freeze(qnn)
     snn = to_snn(integer_net)
-    networks = {"qnn": qnn, "integer": integer_net, "snn": snn}
+    networks: dict[str, torch.nn.Module] = {"qnn": qnn, "integer": integer_net, "snn": snn}
     held_out = load_split("digits", train=False)
     figures = {
         f"{name}_accuracy": evaluate(on_device(network, args.device), held_out).accuracy

@@ -17,8 +17,7 @@ from lapis_snn.cli.options import (
 )
 from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.common.files import as_path
-from lapis_snn.converters import freeze
-from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.converters.freeze import as_frozen
 from lapis_snn.nn.uncert.scores import SCORES
 from lapis_snn.training import evaluate
 from lapis_snn.training.evaluation import batches
@@ -81,9 +80,8 @@ def run(args: argparse.Namespace) -> Result:
         text = f"{score.accuracy:.2%} on {score.samples:,} test samples"
         if not args.energy:
             return Result(score._asdict(), text)
-        frozen = model if isinstance(model, FrozenNetwork) else freeze(model)
         inputs = batches(split, workers=args.workers, title="count")
-        report = energy.estimate(frozen, inputs, prices=prices)
+        report = energy.estimate(model, inputs, prices=prices)
         if args.plot:
             plot.write(report.plot(), args.plot)
         return Result(score._asdict() | {"energy": report.to_dict()}, f"{text}\n\n{report}")
@@ -103,9 +101,8 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _under_faults(model: Any, samples: Iterable[Any], args: argparse.Namespace) -> Result:
-    frozen = model if isinstance(model, FrozenNetwork) else freeze(model)
     drop, jitter = args.drop or (), args.jitter or ()
-    found = faults.sweep(frozen, samples, drop=drop, jitter=jitter, seed=args.seed)
+    found = faults.sweep(as_frozen(model), samples, drop=drop, jitter=jitter, seed=args.seed)
     if args.plot:
         plot.write(found.plot(), args.plot)
     figures = {"accuracy": found.faultless.accuracy, "samples": found.samples}

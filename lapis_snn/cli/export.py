@@ -13,8 +13,8 @@ from lapis_snn import load
 from lapis_snn.cli.options import Result, add_data_arguments, check_output, held_out_split
 from lapis_snn.common.batches import Batches, concatenated, count_samples, inputs_of, take_samples
 from lapis_snn.common.files import as_path
-from lapis_snn.converters import export_lava, export_nir, export_vectors, freeze, loihi_fit, to_snn
-from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.converters import export_lava, export_nir, export_vectors, loihi_fit
+from lapis_snn.converters.freeze import as_frozen
 from lapis_snn.training.evaluation import batches
 
 SAMPLES_TO_VERIFY = 20
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> Result:
         nodes = len(export_nir(model, out).nodes)
         return Result({"out": str(out), "nodes": nodes}, f"saved {out}, a graph of {nodes} nodes")
     if args.to == "vectors":
-        if not isinstance(model, FrozenNetwork):
+        if isinstance(model, dict):
             raise ValueError("test vectors are of one-spike networks; export blocks --to lava")
         x = concatenated(list(inputs_of(_samples(model, args))))
         export_vectors(model, x, out, hex_folder=args.hex)
@@ -74,8 +74,7 @@ def _open(name: str) -> Any:
     path = as_path(name)
     # torch.save writes a zip archive, and our own files never are one.
     if not zipfile.is_zipfile(path):
-        model = load(name)
-        return model if isinstance(model, FrozenNetwork) else to_snn(freeze(model))
+        return as_frozen(load(name))
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError):
@@ -93,7 +92,7 @@ def _samples(model: Any, args: argparse.Namespace) -> Batches:
         raise ValueError("--inputs and --data both say what to run on; give one of them")
     if args.inputs:
         return [take_samples(_read_batch(as_path(args.inputs)), slice(args.limit))]
-    if not isinstance(model, FrozenNetwork):
+    if isinstance(model, dict):
         raise ValueError(
             "a checkpoint does not say how its data becomes spikes; "
             "save a batch [N, C, T] with numpy.save, and name it with --inputs"

@@ -14,9 +14,9 @@ from lapis_snn.cli.options import (
     on_device,
 )
 from lapis_snn.common.text import printable
-from lapis_snn.converters import freeze, to_snn
+from lapis_snn.converters.freeze import as_frozen
 from lapis_snn.datasets import EventPreprocessing, read_image
-from lapis_snn.graph.runner import FrozenNetwork, SpikingNetwork
+from lapis_snn.graph.runner import SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.training.evaluation import progress_bar
 
@@ -58,8 +58,7 @@ def run(args: argparse.Namespace) -> Result:
             }
         )
     if args.plot:
-        frozen = model if isinstance(model, FrozenNetwork) else freeze(model)
-        snn = frozen if isinstance(frozen, SpikingNetwork) else to_snn(frozen)  # type: ignore[arg-type]
+        snn = SpikingNetwork.of(as_frozen(model))
         plot.write(plot.spikes_and_attention(snn, read(args.images[0])), args.plot)
     lines = [printable(f"{x['image']}: {x['class']} ({x['probability']:.0%})") for x in predictions]
     return Result({"predictions": predictions}, "\n".join(lines))

@@ -13,6 +13,7 @@ from lapis_snn.converters import load_pretrained
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.datasets import Split, load_split
 from lapis_snn.functional.coding import check_window
+from lapis_snn.graph.network import check_not_frozen
 from lapis_snn.models import LapisViT, lapis_vit
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.synapses import check_weight_bits
@@ -85,10 +86,7 @@ def new_model(
 def _saved_model(args: argparse.Namespace) -> Start:
     _refuse(args, (*_OF_A_NEW_MODEL, *_OF_A_CONVERSION), f"is fixed by {args.start}; leave it out")
     model = load(args.start)
-    if not isinstance(model, LapisViT | QuantizedNetwork):
-        raise ValueError(
-            f"--from takes a QNN that train or quantize made, but {args.start} is not one"
-        )
+    check_not_frozen(model, f"--from takes a QNN that train or quantize made, not {args.start}")
     origin, split = _origin(model), split_for(model, args, train=True)
     # Any other input's range follows the training data.
     if input_layer(model).calibrated:

@@ -22,7 +22,6 @@ from lapis_snn.datasets import Split
 from lapis_snn.datasets.folder import EmptyPartError
 from lapis_snn.datasets.model_data import identities, remember_data
 from lapis_snn.models.vit import SIZES
-from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.storage import container
 from lapis_snn.storage.networks import save_with_notes
 from lapis_snn.training import RECIPES, Recipe, evaluate, processes, train
@@ -110,9 +109,8 @@ def run(args: argparse.Namespace) -> Result:
             if isinstance(model, Classifier):
                 model, history = train_in_stages(model, split, recipe, out, settings, **options)
             else:
-                if isinstance(model, QuantizedNetwork):
-                    model = fitted_to_classes(model, split, progress=True)
-                    processes.share_state(model)
+                model = fitted_to_classes(model, split, progress=True)
+                processes.share_state(model)
                 history = train(model, split, recipe, checkpoint=checkpoint, **options)
             if processes.rank() == 0:
                 save_with_notes(model, out, {"run": settings})

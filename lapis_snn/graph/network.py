@@ -38,8 +38,6 @@ _FEWEST_QUERIES = 32
 class FrozenNetwork(Network[Node]):
     """Named nodes in running order; ``network[name]`` finds one. `Node` says what each gives."""
 
-    detour = None
-
     def __init__(
         self,
         nodes: Iterable[Node],
@@ -62,15 +60,14 @@ class FrozenNetwork(Network[Node]):
 
     @classmethod
     def of(cls: type[Form], network: object) -> Form:
-        """An integer network or an SNN in this form. The two share their nodes."""
+        """An integer network or an SNN in this form. The two share their nodes and hooks."""
         if not isinstance(network, FrozenNetwork):
             raise ValueError(
                 f"expected a converted network, got {type(network).__name__}; "
                 "for a QNN, pass to_snn(freeze(qnn))"
             )
-        if type(network) is cls:
-            return network
         carry_over(network, view := cls(network))
+        view._layer_hooks = network._layer_hooks
         return view
 
     @property
@@ -199,3 +196,8 @@ class FrozenNetwork(Network[Node]):
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         """One node's output, on codes or on spikes."""
         raise NotImplementedError
+
+
+def check_not_frozen(model: object, rule: str) -> None:
+    if isinstance(model, FrozenNetwork):
+        raise ValueError(f"this network is frozen already; {rule}")

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from lapis_snn.graph.cost import signed_bits
 from lapis_snn.loihi.convolution import LARGEST_SETTING
 from lapis_snn.loihi.cuba import STATE_SCALE, CubaLayer
-from lapis_snn.loihi.fit import FitReport, LayerFit, overflow_notes, signed_bits
+from lapis_snn.loihi.fit import FitReport, LayerFit, overflow_notes
 from lapis_snn.loihi.limits import FULL_DECAY, LARGEST_THRESHOLD, WEIGHTS, cores_for, weight_bytes
 
 # The current and the voltage.

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lapis_snn.common.text import printable
+from lapis_snn.graph.cost import signed_bits
 from lapis_snn.loihi.limits import CORES_ON_A_CHIP, INPUT_BITS, SOURCES, STATE_BITS
+from lapis_snn.measure.table import aligned
 
 
 class Peaks(NamedTuple):
@@ -156,15 +158,7 @@ class FitReport:
         return {name: getattr(self, name) for name in names} | asdict(self) | {"limits": SOURCES}
 
     def __str__(self) -> str:
-        rows = [_HEADER, *map(_row, self.layers)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if at < 3 else cell.rjust(width)
-                for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-            )
-            for row in rows
-        ]
+        lines = aligned(_HEADER, [*map(_row, self.layers)], left=3).split("\n")
         lines += self._totals()
         lines += [f"note: {layer.name}: {text}" for layer in self.layers for text in layer.notes]
         lines += [f"overflow: {overflow}" for overflow in self.overflows]
@@ -203,11 +197,6 @@ def refuse(problems: list[str], verb: str = "export") -> None:
         raise ValueError(f"cannot {verb} " + "\n  nor ".join(problems))
 
 
-def signed_bits(largest: float) -> int:
-    """The width of a register that holds every value from ``-largest`` to ``largest``."""
-    return int(largest).bit_length() + 1
-
-
 def overflow_notes(input_bits: int | None, state_bits: int | None) -> list[str]:
     """Worst cases need every synapse of one sign to spike, so they are told and not refused."""
     return [f"at worst {text}" for text in too_wide(input_bits, state_bits)]
@@ -240,7 +229,7 @@ def _row(layer: LayerFit) -> tuple[str, ...]:
         return cell(worst) + (f" ({seen})" if seen else "")
 
     return (
-        printable(layer.name),
+        layer.name,
         layer.kind,
         "stock" if layer.stock else "microcode",
         *map(cell, (layer.neurons, layer.synapses, layer.fan_in, layer.weights, layer.thresholds)),

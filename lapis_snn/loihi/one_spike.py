@@ -16,9 +16,10 @@ _STOCK = (
 )
 
 
-def is_for_loihi(network: FrozenNetwork) -> bool:
+def is_for_loihi(model: object) -> bool:
     """Whether it was frozen with ``target="loihi"``."""
-    return any(getattr(node, "target", None) == "loihi" for node in network)
+    nodes = getattr(model, "own_layers", ())
+    return any(getattr(node, "target", None) == "loihi" for node in nodes)
 
 
 def beyond_stock(network: FrozenNetwork) -> list[graph.Node]:

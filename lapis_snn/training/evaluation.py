@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from lapis_snn.datasets.model_data import check_framing
 from lapis_snn.datasets.split import Identity, Split
-from lapis_snn.graph import SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.measure.accuracy import Trial, main_result, run_trials
 from lapis_snn.training import processes
@@ -36,8 +35,8 @@ def evaluate(model: nn.Module, split: Split, *, workers: int = 0, progress: bool
         range(processes.rank(), len(split), processes.count()),
         device_of(model).type == "cuda",
     )
-    # A GPU idles on small batches, but an SNN holds every step of each.
-    room = 8 if pin and not isinstance(model, SpikingNetwork) else 1
+    # A GPU idles on small batches. An SNN splits them again to bound its memory.
+    room = 8 if pin else 1
     loader = batches(split, mine, workers=workers, title="evaluate" * progress, pin=pin, room=room)
     trial = Trial()
     if mine:

@@ -190,12 +190,18 @@ def test_a_node_without_a_process_is_refused_by_name(refused):
     refused(snn, "1.codes: there is no Lava process for Ladder")
 
 
-def test_a_network_that_prunes_tokens_is_refused_until_the_pruning_is_removed(refused):
+@pytest.mark.parametrize("score", ["uncert", "attention"])
+@pytest.mark.parametrize(("mode", "restore"), [("prune", True), ("prune", False), ("merge", False)])
+def test_a_pruned_network_is_sized_but_not_exported(refused, mode, restore, score):
     snn = trained_on_noise(lapis_vit("tiny", image_size=4, channels=1, classes=10), 1, 4, 4)
-    handle = apply_uncert(snn, keep=0.5)
+    whole, x = loihi_fit(snn), torch.rand(2, 1, 4, 4)
+    apply_uncert(snn, keep=0.5, mode=mode, restore=restore, score=score)
+    fewer = loihi_fit(snn, [x])
+    name = "blocks.1.mlp.hidden_codes"
+    before, after = (next(x for x in y.layers if x.name == name) for y in (whole, fewer))
+    assert after.neurons == before.neurons / 2 and after.seen_state_bits
+    assert whole.fits and all("no Lava process" in problem for problem in fewer.problems)
     refused(snn, "uncert.select: there is no Lava process for Select")
-    handle.remove()
-    assert loihi_fit(snn).fits
 
 
 def test_spikes_that_must_wait_longer_than_the_chip_can_delay_are_refused(refused):

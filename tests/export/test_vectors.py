@@ -13,12 +13,15 @@ from lapis_snn import load, save
 from lapis_snn.cli import main
 from lapis_snn.converters import export_vectors, freeze, quantize, to_snn
 from lapis_snn.datasets import load_split
+from lapis_snn.graph import NODE_TYPES
 from lapis_snn.models import lapis_vit
 from lapis_snn.training.evaluation import batches
+from lapis_snn.uncert import apply_uncert, find_handle
 from tests.core.oracles import CASES
 from tests.core.test_conformance import around
 from tests.export.networks import digits, small_cnn, trained_snn
 from tests.support import ROOT, run_example
+from tests.uncert.test_one_pass import pruned_networks
 
 
 def replayed(network, x, path):
@@ -49,6 +52,18 @@ def test_numpy_gets_the_logits_of_the_shipped_model_from_its_vectors(data_root, 
 def test_numpy_replays_every_type_of_node(make, tmp_path):
     network, x, _ = around(make())
     assert len(np.unique(replayed(network, x, tmp_path / "vectors.npz"))) > 3
+
+
+def test_numpy_replays_networks_that_prune_and_merge_tokens(tmp_path):
+    for network, x in pruned_networks():
+        export_vectors(network, x, tmp_path / "vectors.npz")
+        _, values, arrays = replay(tmp_path / "vectors.npz")
+        for name, found in values.items():
+            np.testing.assert_array_equal(found, arrays[f"{name}/output"], name)
+    find_handle(network).remove()
+    apply_uncert(network, score=lambda tokens: tokens.sum((0, 3)))
+    with pytest.raises(ValueError, match="subclass of TokenScore"):
+        export_vectors(network, x, tmp_path / "vectors.npz")
 
 
 class Gated(nn.Module):
@@ -82,7 +97,8 @@ def test_numpy_replays_signed_spikes_and_dead_zones(attention, tmp_path):
 
 def test_the_manual_gives_the_arithmetic_of_every_type_of_node():
     page = (ROOT / "docs" / "reference" / "vectors.md").read_text("utf-8")
-    assert {make().node_type.__name__ for make in CASES} == set(RULES)
+    ours = {x.__name__ for x in NODE_TYPES if x.__module__.startswith("lapis_snn.")}
+    assert ours == set(RULES)
     assert [name for name in RULES if f"`{name}`" not in page] == []
 
 

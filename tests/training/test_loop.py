@@ -56,6 +56,18 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
+def test_a_dict_of_results_is_trained_and_scored_by_its_logits(digits):
+    class Named(torch.nn.Sequential):
+        def forward(self, x):
+            return {"features": x, "logits": super().forward(x)}
+
+    model = Named(new_model())
+    train(model, digits, Recipe(epochs=1))
+    x = torch.stack([image for image, _ in digits])
+    right = model(x)["logits"].argmax(1) == digits.labels
+    assert evaluate(model, digits) == (pytest.approx(right.float().mean().item()), 50)
+
+
 def test_a_checkpoint_is_neither_overwritten_nor_resumed_with_other_settings(digits, tmp_path):
     checkpoint = tmp_path / "run"
     train(new_model(), digits, Recipe(epochs=1), checkpoint=checkpoint)

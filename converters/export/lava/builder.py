@@ -12,11 +12,8 @@ from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel, Tap
 from lapis_snn.converters.export.lines import dead_zones, wiring_of
 from lapis_snn.converters.export.matrices import is_identity
 from lapis_snn.graph import Node
-from lapis_snn.loihi.fit import (
-    LayerFit,
-    overflow_notes,
-    signed_bits,
-)
+from lapis_snn.graph.cost import signed_bits
+from lapis_snn.loihi.fit import LayerFit, overflow_notes
 from lapis_snn.loihi.limits import LONGEST_DELAY, STATE_BITS, cores_for, weight_bytes
 
 _SIMULATED_BITS = 32

@@ -12,6 +12,7 @@ from lapis_snn.converters.export.lava.builder import Builder
 from lapis_snn.converters.export.lava.circuit import Outlet, Stage
 from lapis_snn.converters.export.lines import times_by_line
 from lapis_snn.graph import Attend, IntegerNetwork
+from lapis_snn.graph.nodes.tokens import TOKEN_NODES
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi.fit import Peaks
 from lapis_snn.nn.converted_attention import split_heads
@@ -44,7 +45,7 @@ class _Pass:
         self._values = {
             node.name: value.cpu()
             for node, value in network.trace(x)
-            if node.kind in ("spikes", "integers")
+            if node.kind in ("spikes", "integers") or type(node) in TOKEN_NODES
         }
         self._membranes: dict[int, np.ndarray] = {}
         self.peaks = [Peaks()] * len(builder.fits)
@@ -53,6 +54,8 @@ class _Pass:
                 self._charge(index, stage)
             elif stage.kind == "AttendingNeurons":
                 self.peaks[index] = Peaks(state=self._attend(network[stage.name]))
+            elif not stage.sources and stage.name in self._values:
+                self._membranes[index] = self._values[stage.name].flatten(1).T.numpy()
 
     def _sent(self, outlet: Outlet) -> Any:
         """A `_Train` of spikes or of synaptic input, or membranes."""

@@ -19,11 +19,13 @@ from lapis_snn.converters.export.lava.builder import REGISTERS, Builder, cores_o
 from lapis_snn.converters.export.lava.circuit import Circuit, Outlet, Output
 from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel, Tap
 from lapis_snn.converters.export.lines import by_line, encoders_of
+from lapis_snn.graph.cost import signed_bits
 from lapis_snn.graph.nodes.attention import GUARD_BITS, LARGEST_AFFINITY, MANTISSA_BITS
 from lapis_snn.graph.nodes.linear import Affine
+from lapis_snn.graph.nodes.tokens import TOKEN_NODES
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi.convolution import Convolution, Geometry
-from lapis_snn.loihi.fit import LayerFit, refuse, signed_bits
+from lapis_snn.loihi.fit import LayerFit, refuse
 from lapis_snn.loihi.limits import cores_for
 
 Shapes = list[matrices.Shape]
@@ -270,6 +272,19 @@ def _attend(builder: Builder, node: graph.Attend, shapes: Shapes, weights: Flow,
     return builder.spikes(stage, start + node.window, node)
 
 
+def _on_tokens(builder: Builder, node: graph.Node, shapes: Shapes, *parts: Flow) -> Flow:
+    """A stage without a process, so that the report can still size all the others."""
+    sources = zip(node.inputs, parts, strict=True)
+    start = max((builder.settle(name, x) if x.charges else x).start for name, x in sources)
+    start += node.window if isinstance(node, graph.Score | graph.Group) else 0
+    kind = type(node).__name__
+    problem = f"there is no Lava process for {kind}; export_vectors serves a chip of your own"
+    stage = builder.add(LayerFit(node.name, kind, False, problems=[problem]), {})
+    if node.kind == "spikes":
+        return builder.spikes(stage, start, node)
+    return Flow.of(Outlet(stage, "m_out"), start, np.full(node.neurons, node.bound))
+
+
 def _readout(builder: Builder, node: graph.Readout, shapes: Shapes, x: Flow) -> Flow:
     (tap,) = builder.settle(node.name, x).taps
     unit = np.broadcast_to(np.array(node.unit, np.float64), node.shape)
@@ -294,4 +309,5 @@ _RULES: dict[type[graph.Node], Callable[..., Flow]] = {
     graph.Skip: _skip,
     graph.Sum: _sum,
     graph.SumPool: _sum_pool,
+    **dict.fromkeys([*TOKEN_NODES, graph.Score], _on_tokens),
 }

@@ -14,10 +14,11 @@ from lapis_snn.converters.export.lines import encoders_of, input_times, times_by
 from lapis_snn.converters.export.stock.circuit import Population, StockCircuit
 from lapis_snn.converters.export.stock.map_nodes import on_codes, to_stock_circuit
 from lapis_snn.converters.export.stock.simulate import simulate
+from lapis_snn.graph.cost import signed_bits
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi.convolution import Convolution
 from lapis_snn.loihi.cuba import STATE_SCALE
-from lapis_snn.loihi.fit import FitReport, LayerFit, Peaks, signed_bits
+from lapis_snn.loihi.fit import FitReport, LayerFit, Peaks
 from lapis_snn.loihi.limits import (
     FULL_DECAY,
     LARGEST_PULSE,

@@ -58,7 +58,7 @@ def export_nir(model: Any, path: PathLike, *, input_shape: Sequence[int] | None 
     check_writable(path)
     if isinstance(model, list | tuple):
         model = nn.Sequential(*model)
-    if isinstance(model, FrozenNetwork) and is_for_loihi(model):
+    if is_for_loihi(model):
         # It imports scipy, which nobody else should wait for.
         from lapis_snn.converters.export.nir.one_spike import one_spike_graph
 
@@ -91,7 +91,7 @@ def nir_spikes(snn: FrozenNetwork, x: Inputs) -> Any:
     >>> len(spikes), spikes.sum(0).unique().tolist()
     (17, [1.0])
     """
-    if not isinstance(snn, FrozenNetwork) or not is_for_loihi(snn):
+    if not is_for_loihi(snn):
         raise ValueError('nir_spikes takes the result of freeze(qnn, target="loihi"), or its SNN')
     from lapis_snn.converters.export.nir.one_spike import spike_trains
 

@@ -109,8 +109,8 @@ class _FrozenTokens(FirstSpikes):
 
     def uncertainty(self, of_mean: float, of_deviation: float) -> Tensor:
         times, weight = self._on_lines(self.head.weight)
-        window = self.coding.window
-        by_step = reference.of_each_step(times, window, weight, *self._line(), self.by_events)
+        window, (scale, bias) = self.coding.window, self._line()
+        by_step = reference.of_each_step(times, window, weight, scale, bias, self.by_events)
         return reference.over_time(by_step, of_mean, of_deviation).view(self.x.shape[:2])
 
     def _line(self) -> Tensor:

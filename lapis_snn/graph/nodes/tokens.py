@@ -160,3 +160,6 @@ class Stretch(Wire):
 
     def cost(self, *inputs: Activity) -> Cost:
         return Cost([Work("multiplication", self.neurons, signed_bits(self.bound), "multiply")])
+
+
+TOKEN_NODES = (Gather, Group, Merge, Scatter, Select, Sizes, Stretch, Unpadded, Weigh)

@@ -63,4 +63,6 @@ class Builder:
 
     def mask_for(self, node: Node, fewer: ReducedTokens | None) -> list[str]:
         """The input that tells ``node`` which of these tokens are padding, if it has one."""
-        return [self.gather("mask", name, fewer and fewer.places) for name in mask_of(node)]
+        return [
+            self.gather("mask", name, fewer.places if fewer else None) for name in mask_of(node)
+        ]

@@ -77,7 +77,7 @@ class Reduction(Builder):
             codes, earlier = scoring.key_codes(), before.sizes if before else real
             groups = self.add(graph.Group, "groups", codes, kept, shape=[tokens], **choice)
             sizes = self.add(graph.Sizes, "sizes", groups, earlier, shape=[count])
-            owners = self.gather("owners", groups, before and before.owners)
+            owners = self.gather("owners", groups, before.owners if before else None)
             fewer = replace(fewer, sizes=sizes, owners=owners)
             shrink = partial(self._resized, graph.Merge, "merged", count, [groups, earlier])
             grow = partial(self.gather, "shared", places=groups)
@@ -139,11 +139,8 @@ class Reduction(Builder):
         self._fewer[node.name] = fewer
 
     def _take(self, node: Node, inputs: list[str], fewer: ReducedTokens, places: list[int]) -> None:
-        fields = {
-            "shape": node.shape_for(len(places)),
-            "indices": torch.tensor(places, device="cpu"),
-        }
-        self.put(graph.Take(**_common(node, inputs) | fields, axis=1))
+        common = _common(node.changed(shape=node.shape_for(len(places))), inputs)
+        self.put(graph.Take(**common, axis=1, indices=torch.tensor(places, device="cpu")))
         if len(places) < node.shape[0]:
             self._fewer[node.name] = replace(fewer, count=len(places), whole=node.shape[0])
 

@@ -90,7 +90,7 @@ class Scoring:
     def _coded(self, label: str, source: str, quantizer: Any) -> str:
         if quantizer is None:
             return source
-        return self.builder.add(LayerNode, label, source, layer=quantizer.codes)
+        return self.builder.add(LayerNode, label, source, layer=partial(_codes, quantizer))
 
     def _copy(self, name: str) -> str:
         """A node of the block, on all the tokens that arrive."""
@@ -210,6 +210,11 @@ class _QnnScore(graph.Score, saved=False):
         worth = {"scale": self.quantizer.grid[0], "centre": self.quantizer.centre}
         worth = {} if isinstance(self.head, TokenHead) else worth
         return self.ranked(FirstSpikes, codes, *others, head=self.head, **worth)
+
+
+def _codes(quantizer: Quantizer, x: Tensor) -> Tensor:
+    """Looked up on each call, since `faults.inject` replaces the method for a while."""
+    return quantizer.codes(x)
 
 
 def _pooled(counts: Node) -> int:
