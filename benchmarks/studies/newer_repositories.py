@@ -30,8 +30,9 @@ SHARED = {"in_channels": 3, "num_classes": 10, "depths": 8}
 
 def imported(folder: Path, module: str) -> Any:
     """A repository's module, without the packages that it imports and does not use."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("models", "utils")]:
-        del sys.modules[name]
+    # All three call their package "models".
+    if (earlier := sys.modules.get("models")) and folder not in Path(str(earlier.__file__)).parents:
+        del sys.modules["models"]
     unused = "torchinfo", "einops.layers.torch", "torch.utils.tensorboard.writer"
     sys.modules.update(dict.fromkeys(unused, mock.Mock()))
     with mock.patch.object(sys, "path", [str(folder), *sys.path]):
