@@ -39,9 +39,11 @@ def choose_neurons(
             raise ValueError(f"found no neuron to replace in {where}; {advice}")
         chosen |= {x: None for name, x in named.items() if not reasons[name]}
         left |= {name: why for name, why in reasons.items() if why and not fires_once(named[name])}
-    for name, levels in rounding_activations(model).items():
+    for name in rounding_activations(model):
         if any(_fits(name, pattern) for pattern in patterns):
-            left[name] = f"it rounds to {levels.most + 1} levels, and is no neuron of {host}"
+            left[name] = (
+                f"it only rounds, and is no neuron of {host}; quantize converts such layers"
+            )
     for name, reason in left.items():
         logger.warning("left %s: %s", name, reason)
     logger.info("%d layers of neurons now fire once", len(chosen))

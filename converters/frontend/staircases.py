@@ -46,7 +46,7 @@ def has_integer_neurons(model: object) -> bool:
     """Whether some neurons give whole numbers above 1. Run for one step, they are staircases."""
     neurons = neurons_of(model).values() if isinstance(model, nn.Module) else ()
     found = (find_levels(x, torch.zeros(1, 2, 512, device=device_of(x))) for x in neurons)
-    return any(levels and levels.most > 1 for levels in found)
+    return any(levels and levels.most != 1 for levels in found)
 
 
 def held_still(model: nn.Module) -> nn.Module:

@@ -139,7 +139,7 @@ class Watcher(TorchDispatchMode):
             log.updates += output.numel()
             log.spikes += spikes.cpu().sum(dtype=torch.float64).item()
             if levels:
-                log.most_spikes = levels.most
+                log.most_spikes = max(log.most_spikes, levels.most or int(spikes.max()))
                 self._signals.mark_spikes(output, spikes)
         self._running.pop()
         if len(self._running) == 1:

@@ -107,7 +107,7 @@ class FrozenNetwork(Network[Node]):
         stages = self.schedule()
         steps = [0] * (max(stages.values()) + 1)
         for node in self:
-            if node.fires:
+            if node.fires or node.delays_spikes:
                 steps[stages[node.name]] = max(steps[stages[node.name]], node.window)
         return steps
 

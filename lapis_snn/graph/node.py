@@ -48,10 +48,11 @@ class Node(nn.Module):
         grid: For neurons, ``[scale, zero_point]`` as nested lists: a code z stands for
             ``(z - zero_point) * scale`` in the QNN. Only `compare` reads it.
         fires: Whether it is a layer of neurons, and does not just pass others' spikes on.
+        delays_spikes: Whether it takes its spikes in a later window than that of their neurons.
         role: Its part in a transformer, if any; see `lapis_snn.nn.tokenwise`.
     """
 
-    fires = False
+    fires = delays_spikes = False
     role = ""
     _own_defaults: ClassVar[dict[str, Any]] = {}
 

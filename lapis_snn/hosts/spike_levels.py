@@ -17,10 +17,10 @@ _LEAST_CURRENTS = 1024
 
 
 class Levels(NamedTuple):
-    """An output of ``k * height`` is ``|k|`` spikes, and ``|k|`` is at most ``most``."""
+    """An output of ``k * height`` is ``|k|`` spikes. ``most`` bounds them, if anything does."""
 
     height: Tensor
-    most: int
+    most: int | None
 
     def spikes(self, output: Tensor) -> Tensor:
         return (output.float() / self.height).abs().round()
@@ -41,6 +41,7 @@ def find_levels(module: nn.Module, like: Tensor) -> Levels | None:
     if not like.is_floating_point() or not like.numel():
         return None
     with isolated_eval(module), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        _spare_buffers(module)
         try:
             tries = math.ceil(_LEAST_CURRENTS / like.numel())
             sizes = torch.cat([_size_of_output(module, _currents(like, n)) for n in range(tries)])
@@ -55,7 +56,10 @@ def find_levels(module: nn.Module, like: Tensor) -> Levels | None:
     counts = sizes / height
     most = counts.max().item()
     is_whole = torch.allclose(counts, counts.round(), rtol=torch.finfo(like.dtype).eps, atol=1e-3)
-    return Levels(height, round(most)) if is_whole and 0 < most < MOST_LEVELS + 0.5 else None
+    is_bounded = most < MOST_LEVELS + 0.5
+    if not (is_whole and most > 0 and (is_bounded or is_neuron(module))):
+        return None
+    return Levels(height, round(most) if is_bounded else None)
 
 
 def gives_binary_spikes(surrogate: Any) -> bool:
@@ -101,6 +105,15 @@ def why_no_timing(model: nn.Module) -> str | None:
         f"{levels.most} at once, so it is a QNN. converters.quantize keeps those levels and makes "
         "each neuron fire once, and energy.estimate counts it as it is"
     )
+
+
+def _spare_buffers(module: nn.Module) -> None:
+    """Within `isolated_eval`: an observer of ranges must not learn from made-up currents."""
+    part: Any
+    for part in module.modules():
+        part._buffers.update({name: x.clone() for name, x in part.named_buffers(recurse=False)})
+        if hasattr(part, "disable_observer"):
+            part.disable_observer()
 
 
 def _currents(like: Tensor, seed: int) -> Tensor:

@@ -192,3 +192,17 @@ def test_a_float_network_has_only_multiply_accumulates():
     report = energy.estimate(layer, [torch.randn(3, 5, 8)])
     assert report.papers.macs == 5 * (4 * 8 * 8 + 2 * 8 * 16) + 2 * 5 * 5 * 8
     assert report.papers.sops == 0 and "No neurons" in str(report)
+
+
+def test_a_neuron_without_a_largest_value_counts_as_far_as_it_went():
+    net = Net(nn.Linear(2, 3), surrogate=lambda excess: (excess + 1).round().relu())
+    papers = energy.estimate(net, [torch.full((STEPS, SAMPLES, 2), 9.0)]).papers
+    assert (papers.steps, papers.sops) == (STEPS * 9, STEPS * 9 * 2 * 3)
+
+
+def test_finding_a_fake_quantisers_levels_does_not_move_its_range():
+    fake = torch.ao.quantization.FakeQuantize(quant_min=0, quant_max=15)
+    net, x = nn.Sequential(nn.ReLU(), fake, nn.Linear(6, 2)), torch.randn(5, 6)
+    given, scale = net[:2](x).sum().item(), fake.scale.item()
+    assert energy.estimate(net, [x]).papers.sops == pytest.approx(2 * given / scale / 5)
+    assert fake.scale.item() == pytest.approx(scale)

@@ -234,3 +234,16 @@ def test_linear_layers_in_a_row_need_no_neurons_between_them_in_a_window_of_one_
     qnn, integer_net = convert(model.eval(), x)
     assert [x.module.window for x in hidden_neurons(qnn)] == [4]
     assert (integer_net(x) - model(x)).norm() < 0.12 * (model(x) - model(x).mean(0)).norm()
+
+
+@torch.no_grad()
+def test_each_product_takes_a_window_and_a_host_runs_them():
+    host = need("lapis_snn.neurons.spikingjelly")
+    quarters = Apply(lambda x: x.clamp(0, 4).round() / 4)
+    model = nn.Sequential(nn.Linear(2, 24), LinearAttention(MIXES["scores first"], quarters))
+    x = 4 * torch.randn(2, 5, 2)
+    snn = to_snn(convert(model, x, input_window=7)[1])
+    net = host.ConvertedNetwork(snn, step_mode="m")
+    # The input; q, k and v; two products; and the last neurons.
+    assert net.steps == 7 + 4 * 4
+    assert torch.equal(net(x.expand(net.steps, -1, -1, -1))[-1], snn(x))

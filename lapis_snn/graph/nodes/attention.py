@@ -147,7 +147,7 @@ class DotAffinity(Affinities):
         return form_for(scores).affinities_of_scores(scores, self.shifts, self.table)
 
     def schedule(self, stages: dict[str, int]) -> int:
-        return wait_for_weights(self, stages)
+        return _wait_for_weights(self, stages)
 
     def cost(self, *inputs: Activity) -> Cost:
         q, k = inputs
@@ -179,7 +179,7 @@ class Mixing(Tokenwise, Neurons, saved=False):
         return 1 << torch.bucketize(total, total.new_tensor(_HALF_OCTAVES), right=True)
 
     def schedule(self, stages: dict[str, int]) -> int:
-        return wait_for_weights(self, stages) + 1
+        return _wait_for_weights(self, stages) + 1
 
     def _mixed_codes(self, affinities: Tensor, v: Tensor, *line: Tensor) -> Tensor:
         mixed_codes, exact = form_for(affinities).mixed_codes, self.normalize == "exact"
@@ -267,7 +267,7 @@ class Mix(Mixing, Dividing):
         ]
 
 
-def wait_for_weights(node: Node, stages: dict[str, int]) -> int:
+def _wait_for_weights(node: Node, stages: dict[str, int]) -> int:
     """The second input fires only once the first, which gives its synapses, is complete."""
     weights, spikes = node.inputs[:2]
     stages[spikes] = max(stages[spikes], stages[weights] + 1)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, signed_bits
 from lapis_snn.graph.node import Node
-from lapis_snn.graph.nodes.attention import wait_for_weights
 
 
 class MatrixProduct(Node):
@@ -18,6 +17,7 @@ class MatrixProduct(Node):
     wait until those are complete.
     """
 
+    delays_spikes = True
     zero_point: int
 
     def on_codes(self, weights: Tensor, codes: Tensor) -> Tensor:
@@ -30,7 +30,8 @@ class MatrixProduct(Node):
         return sums + (self.coding.silent - self.zero_point) * weights.sum(-2, keepdim=True)
 
     def schedule(self, stages: dict[str, int]) -> int:
-        return wait_for_weights(self, stages)
+        weights, spikes = (stages[name] for name in self.inputs)
+        return max(weights + 1, spikes)
 
     def cost(self, *inputs: Activity) -> Cost:
         weights, spikes = inputs
