@@ -229,7 +229,7 @@ class InputQuantizer(Quantizer):
     def grid(self) -> tuple[Tensor, Tensor | int]:
         """The scale and zero point, each one number or one for each channel."""
         if self.channels and self.calibrated:
-            return super().grid
+            return self.step * self.gains, self.zero_points
         return self.step, self.running_zero_point.round().long()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -47,9 +47,9 @@ class TokenScore:
         """The fields of each `Work` that it does on so many codes up to ``top``, for the energy."""
         return []
 
-    @torch.no_grad()
     def __call__(self, tokens: Tokens) -> Tensor:
-        scores, shape = self.rank(tokens), tokens.places.shape
+        with torch.no_grad():
+            scores, shape = self.rank(tokens), tokens.places.shape
         if not isinstance(scores, Tensor) or scores.shape != shape:
             got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
             raise ValueError(
