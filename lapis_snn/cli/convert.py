@@ -1,6 +1,7 @@
 """Convert a pretrained model or a saved QNN to a one-spike network, and say what that lost."""
 
 import argparse
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_
 from lapis_snn.converters.freeze import as_frozen
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.converters.passes.dead_zones import check_sparsity
+from lapis_snn.converters.passes.report_loss import better_settings, either, unreported
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
 from lapis_snn.functional.attention import NORMALIZATIONS
@@ -84,9 +86,9 @@ def run(args: argparse.Namespace) -> Result:
     if not args.data and (args.root or args.limit):
         raise ValueError("--root and --limit choose the data to verify on; name it with --data")
     if names_pretrained(args.model):
-        reference, frozen, unseen = _from_pretrained(args)
+        reference, frozen, unseen, better = _from_pretrained(args)
     else:
-        reference, frozen, unseen = *_from_saved(args), []
+        reference, frozen, unseen, better = *_from_saved(args), [], []
     integer_net, snn = IntegerNetwork.of(frozen), to_snn(frozen)
 
     figures: dict[str, Any] = {"out": str(out), "window": snn.window}
@@ -112,6 +114,11 @@ def run(args: argparse.Namespace) -> Result:
             }
             worst = f" Most is lost in {printable(lost.worst_layer)}." * bool(lost.worst_layer)
             lines.append(f"against the {'float model' if unseen else 'QNN'}: {lost.summary}{worst}")
+            if better:
+                figures["advice"] = better
+                lines.append(f"to come nearer to it, try {either(better)}")
+                if lost.lost_much:
+                    warnings.warn(f"quantize lost much: {lost.summary}", stacklevel=1)
         found = verify(integer_net, snn, samples("verify", _VERIFIED))
         figures |= {"mismatches": found.mismatches, "samples": found.samples}
         if not found:
@@ -142,8 +149,10 @@ def _from_saved(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork]:
     return model, as_frozen(model, weight_bits=args.weight_bits, target=args.target)
 
 
-def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork, list[Tensor]]:
-    """The float model, its integer network, and images that calibration has not seen."""
+def _from_pretrained(
+    args: argparse.Namespace,
+) -> tuple[nn.Module, FrozenNetwork, list[Tensor], list[str]]:
+    """The float model, its integer network, unseen images, and options that would lose less."""
     settings: Any = {name: getattr(args, name) or default for name, default in _DEFAULTS.items()}
     check_window(settings["window"])
     check_window(settings["input_window"])
@@ -187,7 +196,8 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork
         settings["input_window"] = min(settings["input_window"], MAX_SIGNED_WINDOW)
     # Distillation reaches the sparsity by itself, and gradually.
     settings |= {"signed": not args.unsigned, "sparsity": None if args.distill else args.sparsity}
-    qnn = quantize(model, images, weight_bits=bits, **settings)
+    with unreported():
+        qnn = quantize(model, images, weight_bits=bits, **settings)
     if args.distill:
         shown = _augmented(rest, model.preprocessing, recipe, args.seed)
         stages: Any = {"epochs": args.distill, "windows": windows, "progress": True}
@@ -196,7 +206,9 @@ def _from_pretrained(args: argparse.Namespace) -> tuple[nn.Module, FrozenNetwork
         )
     if args.save_qnn:
         save(qnn, args.save_qnn)
-    return model, freeze(qnn, target=args.target), unseen
+    better = [f"--{key.replace('_', '-')} {x}" for key, x in better_settings(qnn).items()]
+    better.append(f"--distill {2 * (args.distill or 1)}")
+    return model, freeze(qnn, target=args.target), unseen, better
 
 
 def _augmented(paths: Any, preprocessing: Any, recipe: Recipe, seed: int) -> Iterable[Tensor]:

@@ -12,6 +12,7 @@ from lapis_snn import load, plot
 from lapis_snn.cli import main
 from lapis_snn.cli.class_names import find_labels
 from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_snn, verify
+from tests.quantize.support import relative_error
 from tests.support import need
 
 timm, transformers = need("timm"), need("transformers")
@@ -69,8 +70,12 @@ def test_a_saved_model_converts_with_no_labels(save, name, folder, capsys):
     save(folder / "model")
     found = run(f"convert {name} --calibrate photos --out snn --save-qnn qnn", capsys)
     assert (found["mismatches"], found["window"]) == (0, 63)
-    assert found["error"] < 0.2
+    assert found["advice"] == ["--attention dot", "--window 127", "--distill 2"]
+    assert (found["agreement"] is None) == (save is save_dinov2)
     model, snn = load_pretrained(name), load("snn")
+    # Random weights give results that hardly vary, so the reported error is the larger.
+    x = torch.stack([model.preprocessing(path) for path in folder.glob("photos/*/*")])
+    assert relative_error(snn(x), model(x)) < min(0.2, found["error"])
     assert (snn.class_names, snn.preprocessing) == (model.class_names, model.preprocessing)
     assert (snn.input_window, load("qnn").preprocessing) == (255, model.preprocessing)
 
