@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("root", type=Path)
     parser.add_argument("--weights", type=Path, default=Path("stock-cnn.pt"), help="kept here")
-    parser.add_argument("--images", type=int, default=10_000, help="how many to test on")
+    parser.add_argument("--stepped", type=int, default=2000, help="images to run step by step")
     parser.add_argument("--lava", type=int, default=0, metavar="IMAGES")
     args = parser.parse_args()
     torch.manual_seed(0)
@@ -93,17 +93,21 @@ def main() -> None:
     qnn = quantize(model, [seen[:CALIBRATING]], WINDOW, input_window=INPUT_WINDOW)
     network = freeze(qnn, target="loihi")
 
-    images, labels = (x[: args.images] for x in cifar(args.root, train=False))
-    forms = {"float": model, "no target": freeze(qnn), "for Loihi": network}
-    with torch.no_grad():
-        found = {name: (torch.cat([*map(x, images.split(250))]), "") for name, x in forms.items()}
-    found["chip's arithmetic, du = -1"] = on_the_chip(network, images, current_decay=0)
-    found["chip's arithmetic, du = 0"] = on_the_chip(network, images, current_decay=1)
-    rows = [
-        (name, 100 * (logits.argmax(1) == labels).float().mean().item(), misfires)
-        for name, (logits, misfires) in found.items()
-    ]
-    print_table(f"{len(images):,} test images", ("network", "accuracy, %", "misfires"), rows)
+    images, labels = cifar(args.root, train=False)
+
+    def accuracy(logits: Tensor) -> float:
+        return 100 * (logits.argmax(1) == labels[: len(logits)]).float().mean().item()
+
+    rows: list[tuple[str, float | str, float, int | str]] = []
+    for name, form in {"float": model, "no target": freeze(qnn), "for Loihi": network}.items():
+        with torch.no_grad():
+            logits = torch.cat([form(x) for x in images.split(250)])
+        rows.append((name, accuracy(logits), accuracy(logits[: args.stepped]), ""))
+    for du in (-1, 0):
+        logits, misfires = on_the_chip(network, images[: args.stepped], current_decay=du + 1)
+        rows.append((f"step by step, du = {du}", "", accuracy(logits), misfires))
+    header = ("network", "all", f"the first {args.stepped:,}", "misfires")
+    print_table("Accuracy on the test images, %", header, rows)
     if not args.lava:
         print(loihi_fit(network, [images[:AT_ONCE]]))
         return

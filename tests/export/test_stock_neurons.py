@@ -49,6 +49,9 @@ def test_the_circuit_gives_the_logits_within_the_widths_of_the_chip(make):
     assert torch.equal((readout.voltage * torch.tensor(circuit.units["logits"])).float(), snn(x))
     report = loihi_fit(snn, [x])
     assert report.fits and not report.overflows
+    for layer in report.layers:
+        assert (layer.seen_input_bits or 0) <= (layer.input_bits or 0)
+        assert (layer.seen_state_bits or 0) <= (layer.state_bits or 0)
     assert {layer.kind for layer in report.layers} <= {"LIF", "LIFReset", "Conv", "Sparse"}
 
 

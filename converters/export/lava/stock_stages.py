@@ -164,6 +164,10 @@ class StockStages:
                 swing + (size + abs(total)) / 2 * self.stock.populations[connection.source].window
             )
         pulse = max((abs(x).max() for x in population.pulses.values()), default=0)
+        # A code neuron's large pulses come only after its inputs.
+        spiking = population.start + (population.kind == "pool")
+        early = [abs(x) for step, x in population.pulses.items() if step < spiking]
+        arriving = max(pulse, (heaviest + np.max([0 * heaviest, *early], 0)).max())
         problems, notes = [], []
         listed = (x.weights for x in population.connections if isinstance(x.weights, csr_matrix))
         if max([pulse, *(abs(weights).max() for weights in listed)]) > LARGEST_PULSE:
@@ -183,7 +187,7 @@ class StockStages:
             stock=True,
             neurons=population.size,
             thresholds=(population.threshold, population.threshold),
-            input_bits=signed_bits(max(pulse, heaviest.max())),
+            input_bits=signed_bits(arriving),
             state_bits=signed_bits(STATE_SCALE * (swing.max() + max(lifted, pulse))),
             problems=problems,
             notes=notes,
