@@ -5,29 +5,35 @@ at which its weights still have 8 bits and its voltages stay within the threshol
 """
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lapis_snn import graph
 from lapis_snn.converters.lowering.terms import compact
+from lapis_snn.converters.passes.membrane_sizes import (
+    channels_of,
+    gains_of,
+    matrices_of,
+    membrane_at,
+    sizes_of,
+    sources_of,
+)
 from lapis_snn.graph.nodes.linear import Affine
-from lapis_snn.graph.nodes.shape import Move
 from lapis_snn.loihi.limits import LARGEST_PULSE, LARGEST_THRESHOLD, STOCK_THRESHOLD
 from lapis_snn.loihi.one_spike import at_rest, beyond_stock, origins
 from lapis_snn.nn.network import unused
 from lapis_snn.nn.synapses import largest_weight
 
-# Worst cases would leave a wide layer two bits, and freezing sees no data. So a sum is expected to
-# stay within this many times the length of its weights, times the largest input.
-_LENGTHS = 3.0
-# A pool of n values is expected to reach n^(3/4) times as far as one, but at least n / 2 times.
-_POOLING, _LEAST_SHARE = 0.75, 0.5
 # Of the threshold, this share is kept back for what rounding the weights adds.
 _SPARE = 1 / 16
 _HEAVIEST = largest_weight(8)
+# Neurons that cannot share their weights may have this many in all.
+_MOST_DENSE = 2**22
 
 
 def rescaled_for_loihi(network: graph.IntegerNetwork) -> graph.IntegerNetwork:
@@ -41,6 +47,13 @@ def rescaled_for_loihi(network: graph.IntegerNetwork) -> graph.IntegerNetwork:
             rescaler.add_neurons(node)
         elif node.kind != "membrane":
             rescaler.nodes[node.name] = node
+    if rescaler.coarse:
+        warnings.warn(
+            f"for their sums to fit Loihi, the weights into {', '.join(rescaler.coarse)} keep at "
+            "most 3 bits; shorten the windows or narrow the pools before them, and see with "
+            "compare what is lost",
+            stacklevel=4,
+        )
     return graph.IntegerNetwork(rescaler.nodes.values(), signature=network.signature)
 
 
@@ -72,15 +85,8 @@ _WHAT: dict[type, str] = {
     graph.Ladder: "activations that fall and rise again",
     graph.Norm: "norms",
     graph.Product: "products of activations",
-    graph.Rectify: "ReLUs of unknown range, which need a Quantizer in their place",
+    graph.Rectify: "ReLUs of unknown range, unless you write each as clamp(0, 1000)",
 }
-
-
-class _Sizes(NamedTuple):
-    """For each value of a membrane, ``[1, *shape]``: its heaviest weight, and how far it moves."""
-
-    heaviest: Tensor
-    swing: Tensor
 
 
 class _Uneven(Exception):
@@ -93,92 +99,82 @@ class _Rescaler:
         self.rest = at_rest(network)
         self.zeros = _codes_for_zero(network)
         self.nodes: dict[str, graph.Node] = {}
+        self.coarse: list[str] = []
 
     def add_readout(self, node: graph.Readout) -> None:
-        sizes, rest = self._sizes(node.inputs[0]), self.rest[node.inputs[0]].abs()
+        swing, rest = sizes_of(self.old, node.inputs[0]).swing, self.rest[node.inputs[0]].abs()
         # A step's input is at most a window's share of the swing, and one pulse carries the bias.
         room = torch.minimum(
-            LARGEST_THRESHOLD / (sizes.swing + rest),
-            LARGEST_PULSE / rest.maximum(sizes.swing / node.window),
+            LARGEST_THRESHOLD / (swing + rest), LARGEST_PULSE / rest.maximum(swing / node.window)
         )
-        source, factor = self._charge(node, sizes, _limit(sizes, room))
+        source, factor = self._charge(node, room)
         unit = compact((torch.tensor(node.unit, dtype=torch.float64) / factor)[0])
         self._add(node, [source], node.bound, unit=unit.tolist(), target="loihi")
 
     def add_neurons(self, node: graph.Fire | graph.Ladder) -> None:
-        sizes, rest = self._sizes(node.inputs[0]), self.rest[node.inputs[0]]
+        swing, rest = sizes_of(self.old, node.inputs[0]).swing, self.rest[node.inputs[0]]
         if isinstance(node, graph.Ladder):
-            limit = _limit(sizes, STOCK_THRESHOLD / (2 * sizes.swing))
-            source, factor = self._charge(node, sizes, limit)
+            source, factor = self._charge(node, STOCK_THRESHOLD / (2 * swing))
             # Levels that lie further out than the membrane moves are brought in.
-            ends = ((rest + way * sizes.swing)[..., None] for way in (-1, 1))
+            ends = ((rest + way * (swing + 1 / factor))[..., None] for way in (-1, 1))
             upper = ((node.upper - 0.5).clamp(*ends) * factor[..., None]).ceil()
             upper = compact(upper[0]).expand(*[-1] * len(node.shape), node.upper.shape[-1])
             self._add(node, [source], node.bound, upper=upper.long().contiguous())
             return
         off_centre = rest + node.head_start - node.coding.silent * node.threshold
-        span = sizes.swing + off_centre.abs() + (node.window + 1) * node.threshold
+        span = swing + off_centre.abs() + (node.window + 1) * node.threshold
         if node.dead_zone is not None:
             # A line that its dead zone silences altogether waits at half the threshold.
-            span = span.maximum(2 * sizes.swing * (node.dead_zone >= node.window))
-        limit = _limit(sizes, STOCK_THRESHOLD / span)
-        # A whole threshold keeps the scale of the codes. Below 1, the neuron can only saturate.
-        whole = (node.threshold * limit).floor() / node.threshold
-        source, factor = self._charge(node, sizes, whole.where(whole > 0, limit))
+            span = span.maximum(2 * swing * (node.dead_zone >= node.window))
+        source, factor = self._charge(node, STOCK_THRESHOLD / span)
         threshold = compact((node.threshold * factor)[0].round().clamp(min=1)).long()
         self._add(node, [source], node.bound, threshold=threshold)
 
-    def _charge(
-        self, reader: graph.Node, sizes: _Sizes, factor: Tensor
-    ) -> tuple[graph.Node, Tensor]:
-        """The reader's membrane times ``factor``, and the factor that it really got.
+    def _charge(self, reader: graph.Node, room: Tensor) -> tuple[graph.Node, Tensor]:
+        """The reader's membrane times a factor of at most ``room``, and that factor.
 
-        Neurons that share weights may differ in their scales, as behind a ``Flatten``. The heaviest
-        weight of each is then the same.
+        Neurons that share weights may differ in their scales, as behind a ``Flatten``. Each then
+        gets weights of its own or, if those are too many, the same heaviest weight as the others.
         """
-        before, weighed = dict(self.nodes), sizes.heaviest > 0
-        lightest = (factor * sizes.heaviest).where(weighed, torch.inf).amin()
-        for tried in (factor, (lightest / sizes.heaviest).where(weighed, factor)):
-            try:
-                return self._scaled(reader.inputs[0], tried), tried
-            except _Uneven:
-                self.nodes = dict(before)
+        name, before = reader.inputs[0], dict(self.nodes)
+        heaviest = sizes_of(self.old, name).heaviest
+        factor = _factor(reader, heaviest, room)
+        if (factor * heaviest)[heaviest > 0].median() < largest_weight(3) + 0.5:
+            self.coarse.append(reader.name)
+        with suppress(_Uneven):
+            return self._scaled(name, factor), factor
+        self.nodes = before
+        if reader.neurons * sum(x.neurons for x in sources_of(self.old, name)) <= _MOST_DENSE:
+            return self._dense(reader, room)
+        lightest = (factor * heaviest).where(heaviest > 0, torch.inf).amin()
+        factor = (lightest / heaviest).where(heaviest > 0, factor)
+        with suppress(_Uneven):
+            return self._scaled(name, factor), factor
         raise ValueError(
             f"cannot freeze {reader.name} for Loihi: it scales the places of one channel unlike "
             "each other, and stock synapses have no gains; put an activation before that scaling"
         )
 
-    def _sizes(self, name: str) -> _Sizes:
-        node: Any = self.old[name]
-        shape = (1, *node.shape)
-        if isinstance(node, graph.Skip):
-            source = self.old[node.inputs[0]]
-            swing = node.weight.abs().double() * (source.bound - source.coding.silent)
-            return _Sizes(torch.zeros(shape, dtype=torch.float64), swing.expand(shape))
-        if isinstance(node, Affine):
-            rows = node.weight.flatten(1).double()
-            worst = (rows.abs().sum(1) + rows.sum(1).abs()) / 2
-            likely = _LENGTHS * rows.norm(dim=1) + rows.sum(1).abs() / 2
-            bound = self.old[node.inputs[0]].bound
-            share = max(_LEAST_SHARE, (bound / node.coding.top) ** (_POOLING - 1))
-            swing = worst.minimum(share * likely) * bound
-            by_channel = (rows.abs().amax(1), swing)
-            return _Sizes(
-                *((x.view(_channels(node)) * node.gain).expand(shape) for x in by_channel)
+    def _dense(self, reader: graph.Node, room: Tensor) -> tuple[graph.Node, Tensor]:
+        name = reader.inputs[0]
+        matrices = matrices_of(self.old, name)
+        heaviest = torch.cat(list(matrices.values()), 1).abs().amax(1)
+        factor = _factor(reader, heaviest.view(1, *reader.shape), room)
+        bias, parts = (factor * membrane_at(self.old, name, self.zeros)).flatten(), []
+        for key, matrix in matrices.items():
+            source, weight = self.old[key], _rounded(matrix * factor.reshape(-1, 1))
+            flat = self._new(graph.Reshape, f"{key}.flat", [source], [source.neurons], source.bound)
+            fields = _synapse_fields(weight, source, [-1]) | {"pooled": source.kind == "counts"}
+            bound = int(weight.abs().sum(1).max()) * source.bound
+            nothing = torch.zeros(1, dtype=torch.int64)
+            part = self._new(
+                graph.Linear, name, [flat], [len(weight)], bound, bias=nothing, **fields
             )
-        parts = [self._sizes(source) for source in node.inputs]
-        if isinstance(node, Move):
-            return _Sizes(*(node.on_codes(*each) for each in zip(*parts, strict=True)))
-        if isinstance(node, graph.SumPool):
-            swing = parts[0].swing.movedim(node.axis, -1) @ node.members.abs().T.double()
-            heaviest = parts[0].heaviest.amax(node.axis, keepdim=True)
-            return _Sizes(heaviest.expand(shape), swing.movedim(-1, node.axis))
-        gains = [gain.abs() for gain in _gains(node)]
-        heaviest, swings = (
-            torch.stack([x * gain for x, gain in zip(each, gains, strict=True)])
-            for each in zip(*parts, strict=True)
-        )
-        return _Sizes(heaviest.amax(0), swings.sum(0))
+            part.kind = "membrane"
+            bias = bias - part.on_codes(self.zeros[key].flatten(1))[0]
+            parts.append(part)
+        total = self._sum(name, parts, bias.round().long())
+        return self._new(graph.Reshape, name, [total], reader.shape, total.bound), factor
 
     def _scaled(self, name: str, factor: Tensor) -> graph.Node:
         """New nodes for a membrane times ``factor``, ``[1, *shape]``; NaN where nobody reads it."""
@@ -186,34 +182,30 @@ class _Rescaler:
         if isinstance(node, Affine | graph.Skip):
             return self._synapses(node, factor)
         if isinstance(node, graph.Sum | graph.Narrow):
-            pairs = zip(node.inputs, _gains(node), strict=True)
+            pairs = zip(node.inputs, gains_of(node), strict=True)
             parts = [self._scaled(source, factor * gain) for source, gain in pairs]
             bias = compact((getattr(node, "bias", 0) * factor)[0].nan_to_num().round()).long()
-            if len(parts) == 1 and not bias.any():
-                return parts[0]
-            gains = torch.ones(len(parts), *[1] * len(node.shape), dtype=torch.int64)
-            bound = sum(part.bound for part in parts) + int(bias.abs().max())
-            names = [part.name for part in parts]
-            name = self._name(node)
-            fields: dict[str, Any] = {"signed": node.signed, "gains": gains, "bias": bias}
-            total = graph.Sum(name, names, "membrane", node.shape, node.window, bound, **fields)
-            return self.nodes.setdefault(name, total)
+            return self._sum(name, parts, bias)
         factors = _before(node, factor, [self.old[source].shape for source in node.inputs])
         parts = list(map(self._scaled, node.inputs, factors))
         members = int(node.members.abs().sum(1).max()) if isinstance(node, graph.SumPool) else 1
         return self._add(node, parts, members * max(part.bound for part in parts))
 
+    def _sum(self, name: str, parts: list[graph.Node], bias: Tensor) -> graph.Node:
+        if len(parts) == 1 and not bias.any():
+            return parts[0]
+        gains = torch.ones(len(parts), *[1] * len(parts[0].shape), dtype=torch.int64)
+        bound = sum(part.bound for part in parts) + int(bias.abs().max())
+        return self._new(graph.Sum, name, parts, parts[0].shape, bound, gains=gains, bias=bias)
+
     def _synapses(self, node: Any, factor: Tensor) -> graph.Node:
         source = self.old[node.inputs[0]]
         fields: dict[str, Any] = {"bias": torch.zeros([1] * len(node.shape), dtype=torch.int64)}
         if isinstance(node, Affine):
-            factor = _shared(factor, (1, *_channels(node)))
+            factor = _shared(factor, (1, *channels_of(node)))
             scales = (factor * node.gain).view(-1, *[1] * (node.weight.dim() - 1))
-            weight = _rounded(node.weight * scales).clamp(-_HEAVIEST, _HEAVIEST).to(torch.int8)
-            fields |= {"weight": weight, "weight_bits": 8, "gain": torch.ones_like(node.gain)}
-            if silent := source.coding.silent:
-                fields["silent_charge"] = silent * weight.flatten(1).sum(1).view(_channels(node))
-            heaviest = weight.flatten(1).long().abs().sum(1).max()
+            fields |= _synapse_fields(_rounded(node.weight * scales), source, channels_of(node))
+            heaviest = fields["weight"].flatten(1).long().abs().sum(1).max()
         else:
             factor = factor.nan_to_num()
             fields["weight"] = compact((node.weight * factor)[0].round()).long()
@@ -227,13 +219,37 @@ class _Rescaler:
         return new
 
     def _add(self, node: Any, inputs: list[graph.Node], bound: int, **changes: Any) -> Any:
-        name = self._name(node)
+        """A changed copy of an old node."""
+        name = self._name(node.name)
         changes |= {"name": name, "inputs": [source.name for source in inputs], "bound": bound}
         self.nodes[name] = type(node)(**node.settings() | dict(node.named_buffers()) | changes)
         return self.nodes[name]
 
-    def _name(self, node: graph.Node) -> str:
-        return unused(node.name, {*self.old, *self.nodes}) if node.name in self.nodes else node.name
+    def _new(
+        self, node_type: Any, name: str, inputs: list[Any], shape: Any, bound: int, **fields: Any
+    ) -> Any:
+        """A node with the kind and the coding of its first input."""
+        name, first, names = self._name(name), inputs[0], [source.name for source in inputs]
+        self.nodes[name] = node_type(
+            name, names, first.kind, shape, first.window, bound, signed=first.signed, **fields
+        )
+        return self.nodes[name]
+
+    def _name(self, name: str) -> str:
+        is_free = name in self.old and name not in self.nodes
+        return name if is_free else unused(name, {*self.old, *self.nodes})
+
+
+def _synapse_fields(weight: Tensor, source: graph.Node, channels: list[int]) -> dict[str, Any]:
+    weight = weight.clamp(-_HEAVIEST, _HEAVIEST).to(torch.int8)
+    sums, silent = weight.flatten(1).sum(1).view(channels), source.coding.silent
+    charge = silent * sums if silent else 0
+    return {
+        "weight": weight,
+        "weight_bits": 8,
+        "gain": torch.ones_like(sums),
+        "silent_charge": charge,
+    }
 
 
 def _codes_for_zero(network: graph.IntegerNetwork) -> dict[str, Tensor]:
@@ -262,19 +278,14 @@ def _rounded(weight: Tensor) -> Tensor:
     return whole
 
 
-def _limit(sizes: _Sizes, room: Tensor) -> Tensor:
-    """The largest factor, of which ``room`` is what the voltages allow."""
-    return torch.minimum(_HEAVIEST / sizes.heaviest, (1 - _SPARE) * room).nan_to_num(1, 1)
-
-
-def _channels(node: Affine) -> list[int]:
-    channels = [1] * len(node.shape)
-    channels[node.channel_axis] = len(node.weight)
-    return channels
-
-
-def _gains(node: graph.Sum | graph.Narrow) -> list[Tensor]:
-    return [0.5 ** node.shifts.double()] if isinstance(node, graph.Narrow) else list(node.gains)
+def _factor(reader: graph.Node, heaviest: Tensor, room: Tensor) -> Tensor:
+    """The largest that the weights allow, and that leaves a whole threshold."""
+    limit = torch.minimum(_HEAVIEST / heaviest, (1 - _SPARE) * room).nan_to_num(1, 1)
+    if not isinstance(reader, graph.Fire):
+        return limit
+    # Below a threshold of 1, the neuron can only saturate.
+    whole = (reader.threshold * limit).floor() / reader.threshold
+    return whole.where(whole > 0, limit)
 
 
 def _shared(factor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -41,9 +41,12 @@ def with_stream_neurons(network: QuantizedNetwork) -> QuantizedNetwork:
 def _neurons_for(relu: Layer, layers: dict[str, Layer]) -> Quantizer | None:
     before = layers[relu.inputs[0]].module
     windows = [x.module.window for x in layers.values() if type(x.module) is Quantizer]
-    if isinstance(before, nn.BatchNorm2d) and before.affine and windows:
+    if isinstance(before, nn.BatchNorm1d | nn.BatchNorm2d) and before.affine and windows:
         tops = before.bias + _DEVIATIONS * before.weight.abs()
-        neurons = Quantizer(max(windows), channels=(len(tops), 1, 1))
+        # How many axes follow the channels of a BatchNorm1d is not known here.
+        is_image = isinstance(before, nn.BatchNorm2d)
+        neurons = Quantizer(max(windows), channels=(len(tops), 1, 1) if is_image else None)
+        tops = tops if is_image else tops.max()
     elif readers := list(_readers(relu.name, layers)):
         tops = torch.stack([_span(reader) for reader in readers]).max()
         neurons = Quantizer(max(reader.window for reader in readers))

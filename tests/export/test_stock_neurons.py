@@ -23,6 +23,8 @@ from lapis_snn.converters.export.stock.map_nodes import to_stock_circuit
 from lapis_snn.converters.export.stock.simulate import simulate
 from lapis_snn.models import lapis_vit
 from tests.export.networks import STOCK_MODELS, digits, for_loihi, quantized, trained
+from tests.quantize.random_networks import Residual, random_network
+from tests.quantize.support import Apply, relative_error
 
 each_model = pytest.mark.parametrize("make", STOCK_MODELS, ids=lambda make: make.__name__)
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -112,6 +114,24 @@ def test_one_message_lists_what_stock_neurons_cannot_do_and_names_the_export_tha
         freeze(qnn, target="Loihi 2")
 
 
+def test_a_relu_of_unknown_range_is_refused_with_a_way_out_that_works():
+    def frozen(activation):
+        branch = nn.Sequential(nn.Linear(4, 4), Apply(activation))
+        return freeze(quantize(Residual(branch, nn.Identity()), [x], 31), target="loihi")
+
+    x = torch.randn(64, 4)
+    with pytest.raises(ValueError, match=r"unknown range.*clamp\(0, 1000\): branch"):
+        frozen(torch.relu)
+    assert loihi_fit(frozen(lambda x: x.clamp(0, 1000)), [x]).overflows == []
+
+
+def test_weights_that_a_wide_pool_leaves_few_bits_are_warned_of():
+    model = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+    qnn = quantize(model, [torch.randn(16, 8, 32, 32)], 63)
+    with pytest.warns(UserWarning, match="the weights into logits keep at most 3 bits"):
+        freeze(qnn, target="loihi")
+
+
 def test_a_saved_network_still_goes_to_stock_neurons_and_to_nir(tmp_path):
     save(for_loihi(STOCK_MODELS[0]), tmp_path / "snn.safetensors")
     snn = load(tmp_path / "snn.safetensors")
@@ -133,3 +153,22 @@ def test_the_command_converts_for_loihi_and_says_what_that_cost(tmp_path, monkey
     save(freeze(load("qnn.safetensors")), "integer.safetensors")
     assert main(line.replace("qnn", "integer").split()) == 1
     assert "frozen already" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:quantize lost much", "ignore:for their sums")
+@pytest.mark.parametrize("seed", range(14))
+def test_a_random_network_runs_on_stock_neurons(seed):
+    model, batch = random_network(seed)
+    window = (3, 15, 31)[seed % 3]
+    qnn = quantize(model, [batch], window, input_window=window)
+    network = freeze(qnn, target="loihi")
+    assert loihi_fit(network).fits
+    circuit = to_stock_circuit(network, lag=1)
+    *_, readout = simulate(circuit, input_times(network, batch))
+    logits = (readout.voltage * torch.tensor(circuit.units["logits"])).float()
+    assert torch.equal(logits, network(batch))
+    with torch.no_grad():
+        assert (
+            relative_error(logits, model(batch))
+            < 2 * relative_error(qnn(batch), model(batch)) + 0.02
+        )

@@ -34,6 +34,13 @@ Shapes = list[matrices.Shape]
 def to_circuit(network: FrozenNetwork) -> Builder:
     """Map a network onto processes that all run at once, each on a different sample."""
     check_nodes(network, has_process)
+    refuse(
+        [
+            f"{node.name}: all its weights are zero; train it further, or remove it"
+            for node in network
+            if isinstance(node, Affine) and not node.weight.any()
+        ]
+    )
     period = max(node.window for node in network if node.fires)
     builder = Builder(Circuit(encoders_of(network), network.signature, period))
     readers = Counter(name for node in network for name in node.inputs)
@@ -57,13 +64,6 @@ def check_nodes(network: FrozenNetwork, is_known: Callable[[graph.Node], bool]) 
             f"{node.name}: there is no Lava process for {kind.__name__}; "
             "export_vectors serves a chip of your own"
             for kind, node in strangers.items()
-        ]
-    )
-    refuse(
-        [
-            f"{node.name}: all its weights are zero; train it further, or remove it"
-            for node in network
-            if isinstance(node, Affine) and not node.weight.any()
         ]
     )
 

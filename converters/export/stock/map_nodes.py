@@ -136,9 +136,8 @@ class _Mapper:
         self, node: graph.Node, kind: Any, shape: Any, window: int, threshold: int, x: Flow
     ) -> Population:
         """Neurons that hold their sums: as each source's window ends, a pulse stops its current."""
-        x = [part for part in x if part.totals()[1].any()]
         ends = [self.circuit.populations[part.source].last + self.circuit.lag for part in x]
-        start = max(ends, default=self.circuit.lag) + 1
+        start = max(ends) + 1
         population = Population(node.name, kind, node.name, shape, window, start, threshold, x)
         for part, end in zip(x, ends, strict=True):
             population.add_pulse(end, -part.totals()[0])
