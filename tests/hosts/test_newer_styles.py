@@ -85,7 +85,7 @@ def test_attention_without_q_and_k_is_refused_with_each_reason_once():
     [
         Quarters,
         lambda: jelly_neurons.LIFNode(surrogate_function=WholeNumbers()),
-        lambda: jelly_neurons.PSN(4),
+        lambda: jelly_neurons.PSN(4) if hasattr(jelly_neurons, "PSN") else jelly_neurons.QIFNode(),
         lambda: snntorch.LeakyParallel(3, 3),
     ],
 )

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from lapis_snn import energy
 from lapis_snn.neurons.firing_report import firing_report
 from tests.hosts.hosts import jelly_neurons, random_spikes, snntorch
+from tests.hosts.integer_neurons import AnySpikes
 
 STEPS, SAMPLES = 4, 3
 
@@ -26,10 +27,8 @@ class Net(nn.Module):
 
     def __init__(self, *layers, surrogate=None):
         super().__init__()
-        self.fire = jelly_neurons.IFNode(v_reset=None, step_mode="m")
+        self.fire = AnySpikes(Apply(surrogate or (lambda excess: (excess >= 0).float())))
         self.layers = nn.Sequential(*layers)
-        if surrogate:
-            self.fire.surrogate_function = Apply(surrogate)
 
     def forward(self, x):
         return self.layers(self.fire(x).flatten(0, 1))

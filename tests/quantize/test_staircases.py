@@ -124,9 +124,9 @@ class Stepping(nn.Module):
 
     def __init__(self, step_mode, steps):
         super().__init__()
-        host = need("spikingjelly.activation_based.neuron")
+        host = need("tests.hosts.integer_neurons")
         levels = Apply(lambda excess: (excess + 1).round().clamp(0, 4))
-        self.neuron = host.IFNode(v_reset=None, surrogate_function=levels, step_mode=step_mode)
+        self.neuron = host.AnySpikes(levels, step_mode)
         self.first, self.last, self.steps = nn.Linear(8, 6), nn.Linear(6, 4), steps
 
     def forward(self, x):
@@ -147,7 +147,7 @@ def test_a_hosts_integer_neuron_converts_if_it_runs_one_step(step_mode):
 
 @pytest.mark.parametrize("step_mode", ["s", "m"])
 def test_a_neuron_that_runs_several_steps_is_refused(step_mode):
-    with pytest.raises(ValueError, match=r"neuron \(IFNode\).*several steps.*energy\.estimate"):
+    with pytest.raises(ValueError, match=r"neuron \(AnySpikes\).*several steps.*energy\.estimate"):
         quantize(Stepping(step_mode, 2), [torch.randn(16, 8)])
 
 
