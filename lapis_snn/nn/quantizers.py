@@ -83,6 +83,11 @@ class Quantizer(ByValue, nn.Module):
         return Coding(self.window, self.signed)
 
     @property
+    def _top(self) -> int:
+        """``coding.top``, which torch 2.3 cannot compile."""
+        return self.window * (1 + self.signed)
+
+    @property
     def step(self) -> Tensor:
         """The value of one code."""
         return self.log_step.to(torch.promote_types(self.log_step.dtype, torch.float32)).exp()
@@ -98,16 +103,16 @@ class Quantizer(ByValue, nn.Module):
     def centre(self) -> Tensor:
         """The value that silence stands for."""
         scale, zero_point = self.grid
-        return (self.coding.silent - zero_point) * scale
+        return (self._top - self.window - zero_point) * scale
 
     def forward(self, x: Tensor) -> Tensor:
-        values = round_to_grid(x, *self.grid, self.coding.top)
+        values = round_to_grid(x, *self.grid, self._top)
         return self._silenced(values, self.centre, self.grid[0])
 
     def codes(self, x: Tensor) -> Tensor:
         """The codes of ``x`` as floats in ``0..coding.top``, with gradients."""
-        codes = round_to_grid(x, *self.grid, self.coding.top, as_codes=True)
-        return self._silenced(codes, codes.new_tensor(self.coding.silent), 1)
+        codes = round_to_grid(x, *self.grid, self._top, as_codes=True)
+        return self._silenced(codes, codes.new_tensor(self._top - self.window), 1)
 
     def _silenced(self, values: Tensor, centre: Tensor, scale: Tensor | int) -> Tensor:
         """In place and unseen by autograd, so that gradients pass straight through here too."""
@@ -249,7 +254,7 @@ class InputQuantizer(Quantizer):
         x = x.flatten().float()
         usable = x.isfinite().all() & (x != 0).any()
         x = x.where(usable, 1.0)
-        step, zero_point = _least_squares_grid(x, (x != 0).float(), self.coding.top, *_QUICK_SEARCH)
+        step, zero_point = _least_squares_grid(x, (x != 0).float(), self._top, *_QUICK_SEARCH)
         self.num_batches_tracked.add_(usable.long())
         momentum = usable * (4 / (self.num_batches_tracked + 3)).clamp(min=_LEAST_MOMENTUM)
         for running, found in ((self.log_step, step.log()), (self.running_zero_point, zero_point)):
