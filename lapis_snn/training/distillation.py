@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from lapis_snn.functional.coding import check_window
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer, LapisAttention, Quantizer
 from lapis_snn.nn.converted_attention import ConvertedAttention, DistanceAttention
-from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.network import Layer, Network
 from lapis_snn.training.divergence import Watch
 from lapis_snn.training.evaluation import progress_bar
 from lapis_snn.training.optimizers import learning_rate as rate_at
@@ -28,11 +28,13 @@ from lapis_snn.training.student import Student, check_student
 
 logger = logging.getLogger(__name__)
 
+Qnn = TypeVar("Qnn", bound=Network[Layer])
+
 _SAMPLES_KEPT = 256
 
 
 def distill(
-    qnn: QuantizedNetwork,
+    qnn: Qnn,
     teacher: nn.Module,
     batches: Batches,
     *,
@@ -42,11 +44,11 @@ def distill(
     spike_penalty: float = 0.0,
     learning_rate: float = 0.002,
     progress: bool = False,
-) -> QuantizedNetwork:
+) -> Qnn:
     """Quantisation-aware training on a teacher's results and features, with no labels.
 
     Args:
-        qnn: From `quantize`. It is left as it is, and so is the teacher.
+        qnn: From `quantize` or `lapis_vit`. It is left as it is, and so is the teacher.
         teacher: The float model that it was made from. Of another, only the results are matched,
             and those features whose layers have the same name and shape.
         batches: As for `quantize`, but read once an epoch. An iterator is kept in memory.

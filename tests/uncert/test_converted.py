@@ -281,12 +281,16 @@ def test_attention_with_a_mask_is_left_alone_by_name():
         assert handle.blocks == ("d.0",) and "in its place" in str(*handle.skipped.values())
 
 
-def test_a_merged_snn_takes_less_energy_and_runs_exactly_in_a_host():
-    _, qnn, x = converted(special=3)
+@pytest.mark.parametrize("signed", [False, True])
+def test_a_merged_snn_takes_less_energy_and_runs_exactly_in_a_host(signed):
+    _, qnn, x = converted(special=3, coding=(("signed", signed),))
     snn = to_snn(freeze(qnn))
     whole = energy.estimate(snn, [x]).total
     apply_uncert(snn, 0.25, mode="merge", score="attention", restore=False, blocks=0)
-    assert energy.estimate(snn, [x]).total.picojoules < 0.65 * whole.picojoules
+    fewer = energy.estimate(snn, [x]).total
+    # 6 of 15 tokens remain. Signed ladders have twice the rungs, whose reads no token changes.
+    assert fewer.operations["synaptic"] < 0.5 * whole.operations["synaptic"]
+    assert fewer.picojoules < (0.7 if signed else 0.65) * whole.picojoules
     net = need("lapis_snn.neurons.snntorch").ConvertedNetwork(snn)
     *_, logits = (net(x[:1]) for _ in range(net.steps))
     assert torch.equal(logits, snn(x[:1]))
