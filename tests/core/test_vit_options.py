@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lapis_snn import apply_uncert, load, save
-from lapis_snn.converters import compare, freeze, to_snn, verify
+from lapis_snn.converters import freeze, to_snn, verify
 from lapis_snn.models import lapis_vit
 from lapis_snn.nn.converted_attention import split_heads
 
@@ -33,8 +33,7 @@ def test_each_model_trains_converts_and_opens_again(options, tmp_path):
     assert torch.equal(load(tmp_path / "qnn.safetensors").eval()(x), model(x))
     integer_net = freeze(model)
     assert verify(integer_net, to_snn(integer_net), [x[:4]])
-    errors = compare(model, integer_net, [x])
-    assert errors.error < 0.05
+    assert (integer_net(x) - model(x)).norm() < 0.05 * model(x).norm()
 
 
 @pytest.mark.parametrize("normalize", ["exact", "pow2"])
