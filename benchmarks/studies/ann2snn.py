@@ -16,11 +16,11 @@ from spikingjelly.activation_based import ann2snn, functional, neuron
 from torch import Tensor, nn
 
 from benchmarks.harness import print_table
+from benchmarks.studies.cifar_training import BATCH, cifar, train
 from lapis_snn import energy
 from lapis_snn.converters import freeze, quantize, to_snn, verify
-from lapis_snn.datasets import load_split
 
-WINDOW, BATCH, CALIBRATING = 15, 64, 512
+WINDOW, CALIBRATING = 15, 512
 # Ours takes five windows from input to logits.
 STEPS = (WINDOW, 5 * WINDOW, 10 * WINDOW)
 RECIPES: dict[str, Callable[[list[Tensor]], ann2snn.ConversionRecipe]] = {
@@ -34,33 +34,12 @@ RECIPES: dict[str, Callable[[list[Tensor]], ann2snn.ConversionRecipe]] = {
 Row = tuple[str, float, int | str, float | str]
 
 
-def cifar(root: Path, train: bool) -> tuple[Tensor, Tensor]:
-    """The images in an order drawn with a fixed seed, and their labels."""
-    split = load_split("cifar10", root, train=train)
-    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
-    return torch.stack([split[index][0] for index in order.tolist()]), split.labels[order]
-
-
 def cnn() -> nn.Sequential:
     model = nn.Sequential()
     for inputs, outputs in ((3, 16), (16, 32), (32, 64), (64, 64)):
         conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         model.extend([conv, nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(2)])
     return model.extend([nn.Flatten(), nn.Linear(64 * 2 * 2, 10)])
-
-
-def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int) -> None:
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    steps = epochs * (len(images) // BATCH + 1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, total_steps=steps)
-    for _ in range(epochs):
-        for chosen in torch.randperm(len(images)).split(BATCH):
-            x = images[chosen].flip(3) if torch.rand(()) < 0.5 else images[chosen]
-            logits = model(x.contiguous(memory_format=torch.channels_last))
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(logits, labels[chosen]).backward()
-            optimiser.step()
-            schedule.step()
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> float:

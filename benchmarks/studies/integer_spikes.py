@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import print_table
-from benchmarks.studies.ann2snn import BATCH, CALIBRATING, accuracy, cifar, train
+from benchmarks.studies.ann2snn import CALIBRATING, accuracy
+from benchmarks.studies.cifar_training import BATCH, cifar, train
 from benchmarks.studies.newer_repositories import V3, imported
 from lapis_snn import energy
 from lapis_snn.converters import freeze, quantize, to_snn, verify

@@ -9,20 +9,21 @@ needs Lava's environment, and fails unless every spike and logit of that many im
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import print_table
+from benchmarks.studies.cifar_training import cifar, train
 from benchmarks.studies.small_networks import block
 from lapis_snn.converters import export_lava, freeze, loihi_fit, quantize, to_snn
 from lapis_snn.converters.export.lines import input_times
 from lapis_snn.converters.export.stock.map_nodes import to_stock_circuit
 from lapis_snn.converters.export.stock.simulate import simulate
-from lapis_snn.datasets import load_split
 from lapis_snn.graph import IntegerNetwork
 
-EPOCHS, BATCH, SHIFT = 12, 128, 2
+RECIPE: dict[str, Any] = {"epochs": 12, "batch": 128, "decay": 0.1, "shift": 2, "smoothing": 0.1}
 # The longest windows with which a sample can enter every 64 steps.
 WINDOW, INPUT_WINDOW = 20, 42
 VALIDATING, CALIBRATING, AT_ONCE = 5000, 512, 20
@@ -42,29 +43,6 @@ def cnn() -> nn.Sequential:
         *(block(3, 24), nn.MaxPool2d(2), block(24, 48), nn.MaxPool2d(2), Residual(48)),
         *(nn.AvgPool2d(2), block(48, 96), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(384, 10)),
     )
-
-
-def cifar(root: Path, train: bool) -> tuple[Tensor, Tensor]:
-    """The images in an order drawn with a fixed seed, and their labels."""
-    split = load_split("cifar10", root, train=train)
-    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
-    return torch.stack([split[index][0] for index in order.tolist()]), split.labels[order]
-
-
-def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int) -> None:
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
-    steps = epochs * (len(images) // BATCH + 1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, total_steps=steps)
-    for _ in range(epochs):
-        for chosen in torch.randperm(len(images)).split(BATCH):
-            x = images[chosen].flip(3) if torch.rand(()) < 0.5 else images[chosen]
-            top, left = torch.randint(2 * SHIFT + 1, (2,)).tolist()
-            x = nn.functional.pad(x, [SHIFT] * 4, "reflect")[..., top : top + 32, left : left + 32]
-            logits = model(x.contiguous(memory_format=torch.channels_last))
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(logits, labels[chosen], label_smoothing=0.1).backward()
-            optimiser.step()
-            schedule.step()
 
 
 def on_the_chip(network: IntegerNetwork, images: Tensor, current_decay: int) -> tuple[Tensor, int]:
@@ -87,7 +65,7 @@ def main() -> None:
     torch.manual_seed(0)
     model, (seen, labels) = cnn().to(memory_format=torch.channels_last), cifar(args.root, True)
     if not args.weights.exists():
-        train(model, seen[:-VALIDATING], labels[:-VALIDATING], EPOCHS)
+        train(model, seen[:-VALIDATING], labels[:-VALIDATING], **RECIPE)
         torch.save(model.state_dict(), args.weights)
     model.eval().load_state_dict(torch.load(args.weights, weights_only=True))
     qnn = quantize(model, [seen[:CALIBRATING]], WINDOW, input_window=INPUT_WINDOW)

@@ -193,12 +193,13 @@ def test_verification_tells_of_a_state_that_the_simulator_holds_and_the_chip_wou
     assert len(report.to_dict()["overflows"]) == 1
 
 
-def test_a_file_of_the_first_release_gives_the_logits_of_its_network():
+@pytest.mark.parametrize("name", ["snn", "format_2"])
+def test_a_file_of_an_earlier_release_gives_the_logits_of_its_network(name):
     folder = ROOT / "tests" / "lava" / "released"
-    snn = load(folder / "snn.safetensors")
+    snn = load(folder / f"{name}.safetensors")
     x = digits(5)[0]
     assert len(snn(x).unique(dim=0)) == 5
-    assert torch.equal(load_lava(folder / "snn.h5")(x), snn(x))
+    assert torch.equal(load_lava(folder / f"{name}.h5")(x), snn(x))
 
 
 @pytest.fixture

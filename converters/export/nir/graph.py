@@ -79,7 +79,7 @@ def nir_spikes(snn: FrozenNetwork, x: Inputs) -> Any:
     """Encode a batch for the NIR graph of a network that was frozen with ``target="loihi"``.
 
     Run the graph from rest for all the steps. Its output is the current into the logits, so these
-    are ``output.cumsum(0).sum(0)``.
+    are ``output.cumsum(0).sum(0)``. A model's last softmax is left to you.
 
     Returns:
         Spikes ``[steps, B, ...]`` in the shape of the graph's input, or a list for several inputs.
