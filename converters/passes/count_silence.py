@@ -16,15 +16,15 @@ class Traffic:
     """One run of a QNN, in which each layer's spikes are followed to the synapses that they reach.
 
     Attributes:
-        sizes: For each quantiser, how often each size of a code came in each channel,
-            ``[channels, window + 1]``. It is counted before the dead zone, without spared tokens.
+        shares: For each quantiser, how often each channel had each z in ``-window..window``, as
+            ``[channels, 2 * window + 1]``. It is before the dead zone, and without spared tokens.
         macs: The float model's multiply-accumulates for one sample.
         sparsity: The share of those whose input was silent.
         fan_outs: If asked for, how many of them each value of each quantiser feeds.
     """
 
     def __init__(self, qnn: Network[Layer], x: Inputs, with_fan_outs: bool = False) -> None:
-        self.sizes: dict[str, Tensor] = {}
+        self.shares: dict[str, Tensor] = {}
         self.macs, silent, fed = 0, 0.0, []
         layers, values = qnn.layers, dict(qnn.signature.by_layer(x))
         last_reader = {source: layer.name for layer in layers for source in layer.inputs}
@@ -34,7 +34,7 @@ class Traffic:
             read = [values[source] for source in inputs or [name]]
             macs = _macs_by_input(layer, read, value)
             if isinstance(layer, Quantizer):
-                self.sizes[name] = _count_sizes(layer, read[0])
+                self.shares[name] = _shares_of_codes(layer, read[0])
                 spiked = (value - layer.centre).abs_().gt_(layer.grid[0] / 2)
                 fired[name] = spiked.requires_grad_(with_fan_outs)
                 neurons |= {name: spiked} if with_fan_outs else {}
@@ -84,12 +84,10 @@ def _moved(
         return layer(*(fired.get(name, x) for name, x in reads))
 
 
-def _count_sizes(layer: Quantizer, x: Tensor) -> Tensor:
-    scale, bins = layer.grid[0], layer.window + 1
-    x = x[:, layer.spared_tokens or 0 :]
-    highest = layer.window
-    lowest = -highest if layer.signed else 0
-    sizes = ((x - layer.centre) / scale).round_().clamp_(lowest, highest).abs_()
-    firsts = torch.arange(scale.numel(), device=x.device).view(scale.shape) * bins
-    counts = (sizes.int() + firsts.int()).flatten().bincount(minlength=scale.numel() * bins)
-    return counts.view(-1, bins)
+def _shares_of_codes(layer: Quantizer, x: Tensor) -> Tensor:
+    scale, bins = layer.grid[0], 2 * layer.window + 1
+    z = (x[:, layer.spared_tokens or 0 :] - layer.centre).div_(scale).round_()
+    z = z.nan_to_num_(0).clamp_(-layer.coding.silent, layer.window).int()
+    zeros = torch.arange(scale.numel(), device=x.device).view(scale.shape) * bins + layer.window
+    counts = z.add_(zeros.int()).flatten().bincount(minlength=scale.numel() * bins).view(-1, bins)
+    return counts.double() / counts.sum(1, keepdim=True)

@@ -1,6 +1,6 @@
 """How much an error in each value matters to the network's results."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,19 +15,21 @@ _FEWEST_TO_BE_ODD = 256
 def measure_importance(
     network: Network[Layer], pieces: Iterable[Inputs], names: Collection[str]
 ) -> dict[str, Tensor]:
-    """`squared_gradients`, each with a mean of 1."""
-    return {name: _around_one(x) for name, x in squared_gradients(network, pieces, names).items()}
+    """The sums of the `squared_gradients`, each with a mean of 1."""
+    totals: dict[str, Tensor] = {}
+    for squares in squared_gradients(network, pieces, names):
+        totals = {name: x + totals.get(name, 0) for name, x in squares.items()}
+    return {name: _around_one(total) for name, total in totals.items()}
 
 
 def squared_gradients(
     network: Network[Layer], pieces: Iterable[Inputs], names: Collection[str]
-) -> dict[str, Tensor]:
-    """For each named layer, the squared gradient of the results, shaped like a batch of one.
+) -> Iterator[dict[str, Tensor]]:
+    """For each piece and named layer, the results' squared gradient, shaped like a batch of one.
 
     The results are summed with random signs, so that each counts alike.
     """
     random, outputs = torch.Generator().manual_seed(0), network.signature.outputs
-    totals: dict[str, Tensor] = {}
     for piece in pieces:
         with torch.enable_grad():
             values = {}
@@ -40,9 +42,8 @@ def squared_gradients(
                 for k, sign in zip(outputs, signs, strict=True)
             )
             gradients = torch.autograd.grad(loss, [values[name] for name in names])  # type: ignore[arg-type]
-        for name, gradient in zip(names, gradients, strict=True):
-            totals[name] = gradient.double().square().sum(0, keepdim=True) + totals.get(name, 0)
-    return totals
+        squares = (x.double().square().sum(0, keepdim=True) for x in gradients)
+        yield dict(zip(names, squares, strict=True))
 
 
 def of_channels(importance: Tensor, axis: int | None) -> Tensor:

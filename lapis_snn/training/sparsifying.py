@@ -35,7 +35,7 @@ class SparsitySchedule:
         interval = max(_FEWEST_UPDATES_BETWEEN, math.ceil(updates / _ADJUSTMENTS))
         if self._zones and update % interval == 0:
             left = max(0.0, 1 - (update + interval) / (_RAMP * updates)) ** 3
-            self._zones.reach(self._target + left * (self._start - self._target), roughly=True)
+            self._zones.approach(self._target + left * (self._start - self._target))
 
     def finish(self) -> None:
         """Make up for any drift since the last adjustment."""

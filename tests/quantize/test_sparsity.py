@@ -102,7 +102,7 @@ def test_silence_goes_where_it_does_least_harm():
     qnn = quantize(model, [x], 31, sparsity=0.5)
     # Half of the inputs hardly matter. Silencing the smaller half of all values would lose 27%.
     silent = (qnn["input"](x) == qnn["input"].centre).float()
-    assert silent[:, :20].mean() > 0.9 and not qnn["input"].dead_zone[20:].any()
+    assert silent[:, :20].mean() > 0.9 and silent[:, 20:].mean() < 0.1
     assert (qnn(x) - model(x)).norm() < 0.06 * (model(x) - model[0].bias).norm()
 
 
