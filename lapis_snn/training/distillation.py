@@ -93,7 +93,7 @@ def distill(
         schedule = SparsitySchedule(qnn, samples, sparsity)
         for stage, window in enumerate(windows):
             shorten_window(qnn, window)
-            updates = recipe.epochs * len(batches)  # type: ignore[arg-type]
+            updates = recipe.epochs * len(batches)
             adjust = partial(_adjust, schedule, stage * updates, len(windows) * updates)
             _stage(student, batches, recipe, f"window {window}", adjust, progress)
         schedule.finish()
