@@ -18,6 +18,7 @@ from lapis_snn.graph.runner import HostedNetwork
 from lapis_snn.graph.sliding import pad
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.ops.backends import without_autocast
+from lapis_snn.ops.integer.reference import as_threshold
 from lapis_snn.ops.spiking import reference
 
 # Membranes are whole numbers, so this serves hosts that fire on > and on >= alike.
@@ -209,9 +210,19 @@ class _Charging(ModuleType):
         return getattr(reference, name)
 
     def fire(
-        self, membrane: Tensor, threshold: Tensor, window: int, signed: bool = False
+        self,
+        membrane: Tensor,
+        threshold: Tensor,
+        window: int,
+        signed: bool = False,
+        head_start: Tensor | int = 0,
     ) -> Tensor:
-        return self._note(reference.on_levels(membrane, threshold), window, signed)
+        return self._note(reference.on_levels(membrane + head_start, threshold), window, signed)
+
+    def fire_on_quotients(
+        self, x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int, signed: bool
+    ) -> Tensor:
+        return self.fire(*as_threshold(x, divisor, gain, offset), window, signed)
 
     def fire_on_ladders(
         self, membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool

@@ -111,3 +111,14 @@ def test_signed_spikes_relay_and_lie_apart_by_their_values(neurons):
     assert torch.equal(apart, (q[:, :, None] - k[:, None]).abs().sum(3))
     weights = torch.randint(-999, 999, (9,))
     assert torch.equal(neurons.relay(spike_steps(q, 127), weights, 127, True), q * weights)
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (1, 70)])
+@pytest.mark.parametrize(("centre", "spared"), [(0, 0), (31, 2), (255, 1)])
+def test_a_dead_zone_reaches_equally_far_on_both_sides(shape, centre, spared):
+    times, sizes = torch.randint(256, (3, 5, 70)), torch.randint(200, shape)
+    expected = times.where((times - centre).abs() > sizes, centre)
+    expected[:, :spared] = times[:, :spared]
+    for neurons in (cpu, reference):
+        found = neurons.stop_early(times.byte(), centre, sizes.byte(), spared)
+        assert torch.equal(found, expected.byte())

@@ -8,7 +8,7 @@ from lapis_snn.graph.cost import Activity, Cost, Work, firing, signed_bits
 from lapis_snn.graph.node import Node
 from lapis_snn.nn.tokenwise import ByValue
 from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import FRACTION_BITS, as_threshold, silence
+from lapis_snn.ops.integer.reference import FRACTION_BITS
 
 
 class Neurons(Node, saved=False):
@@ -25,9 +25,10 @@ class Neurons(Node, saved=False):
     spared_tokens: int = 0
 
     def silenced(self, codes: Tensor) -> Tensor:
-        """The layer's ``codes`` with their dead zone, in place."""
+        """The layer's ``codes`` with their dead zone."""
         if self.dead_zone is None:
             return codes
+        silence = form_for(codes).silence
         return silence(codes, self.coding.silent, self.dead_zone, self.spared_tokens)
 
     def stopped(self, neurons: ModuleType, times: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ class Fire(ByValue, Neurons):
         return self.silenced(to_codes(membrane, self.threshold, self.coding.top, self.head_start))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
-        times = neurons.fire(membrane + self.head_start, self.threshold, *self.coding)
+        times = neurons.fire(membrane, self.threshold, *self.coding, self.head_start)
         return self.stopped(neurons, times)
 
     @property
@@ -103,7 +104,7 @@ class Dividing(Neurons, saved=False):
     offset: Tensor
 
     def quotient_spikes(self, neurons: ModuleType, x: Tensor, divisor: Tensor) -> Tensor:
-        return neurons.fire(*as_threshold(x, divisor, self.gain, self.offset), *self.coding)
+        return neurons.fire_on_quotients(x, divisor, self.gain, self.offset, *self.coding)
 
     def dividing_work(self, divisors: int, largest_divisor: int) -> list[Work]:
         divisor_bits = largest_divisor.bit_length()

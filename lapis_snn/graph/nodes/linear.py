@@ -70,7 +70,10 @@ class Affine(Node, saved=False):
     def on_spikes(self, neurons: ModuleType, spikes: Tensor) -> Tensor:
         if not self.pooled:
             fields = self._fields_of(spikes, spiking=True)
-            sums = neurons.integrate(fields, self._synapses().mT, *self.coding)
+            synapses = self._synapses().mT
+            if len(synapses) == 1 and (line := self._by_channel(self.gain, self.bias)):
+                return self._arranged(neurons.charge(fields, synapses, *line, *self.coding), spikes)
+            sums = neurons.integrate(fields, synapses, *self.coding)
             return self._charged(self._arranged(sums, spikes), self.bias)
         arrivals = by_step(self.weigh(spikes.double()).round_(), self.window)
         return self._charged(accumulate(lambda step: arrivals[step], self.window), self.bias)

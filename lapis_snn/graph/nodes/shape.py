@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,14 @@ class Take(AlongAxis, Move):
     indices: Tensor
 
     def on_codes(self, x: Tensor) -> Tensor:
-        return x.index_select(self.axis, self.indices)
+        if not x.is_cpu or self.axis != x.dim() - 1:
+            return x.index_select(self.axis, self.indices)
+        # Torch copies a run of neighbours many times as fast as single values.
+        indices = self.indices.numpy()
+        starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+        run = int(np.gcd.reduce([x.shape[-1], len(indices), *starts, *indices[starts]]))
+        runs = x.unflatten(-1, (x.shape[-1] // run, run))
+        return runs.index_select(self.axis, self.indices[::run] // run).flatten(-2)
 
 
 class Pad(Move):

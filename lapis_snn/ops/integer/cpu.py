@@ -33,6 +33,7 @@ __all__ = [
     "row_sums",
     "rungs_reached",
     "shifted",
+    "silence",
     "weigh",
     "weigh_and_climb",
     "weigh_and_fire",
@@ -47,6 +48,12 @@ def floor_to_codes(
     return map_rows(
         _floor, membrane.long(), [threshold.double(), head_start.long()], np.uint8, window
     )
+
+
+def silence(x: Tensor, centre: int, dead_zone: Tensor, spared_tokens: int) -> Tensor:
+    silenced = map_rows(_silence, x, [dead_zone], np.uint8, np.int16(centre))
+    silenced[:, :spared_tokens] = x[:, :spared_tokens]
+    return silenced
 
 
 def weighted_sum(membranes: Sequence[Tensor], gains: Tensor, bias: Tensor) -> Tensor:
@@ -87,6 +94,18 @@ def _floor_row(
         # AVX2 converts unsigned integers in vectors, but signed ones one by one.
         charge = np.float64(np.uint64(max(membranes[n] + head_starts[n], 0)))
         codes[n] = np.int32(min(charge / thresholds[n], window))
+
+
+@kernel
+def _silence(
+    start: int, stop: int, rows: ndarray, dead_zones: ndarray, centre: int, out: ndarray
+) -> None:
+    spare = np.empty(out.shape[1], dead_zones.dtype)
+    for row in range(start, stop):
+        x, sizes, silenced = rows[row], row_of(dead_zones, row, spare), out[row]
+        for n in range(len(x)):
+            away = np.int16(abs(np.int16(x[n] - centre)))
+            silenced[n] = x[n] if away > np.int16(sizes[n]) else np.uint8(centre)
 
 
 @kernel

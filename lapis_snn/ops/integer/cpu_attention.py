@@ -62,8 +62,8 @@ def _distances(start: int, stop: int, q: ndarray, k: ndarray, apart: ndarray) ->
 
 @step
 def _measure(q: ndarray, k: ndarray, apart: ndarray) -> None:
-    for query in range(len(q)):
-        for block in range(len(k)):
+    for block in range(len(k)):
+        for query in range(len(q)):
             sums = no_distance()
             for word in range(q.shape[1]):
                 sums = add_distance(sums, word_row(k[block], word), q[query, word])

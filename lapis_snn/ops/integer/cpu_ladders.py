@@ -25,7 +25,7 @@ from lapis_snn.ops.llvm import REGISTER
 from lapis_snn.ops.rows import as_array
 
 #: Bytes of rungs that are compared at once, and rungs between two looks at whether any is met.
-_CLIMBING_AT_ONCE, _RUNGS_AT_ONCE = 4 * REGISTER, 8
+_CLIMBING_AT_ONCE, _RUNGS_AT_ONCE = 4 * REGISTER, 4
 
 
 def rungs_reached(membrane: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
@@ -96,17 +96,29 @@ def _climb_strip(
 
 @step
 def climb(membrane: Any, rising: ndarray, falling: ndarray) -> Any:
-    """The codes of a vector of membranes, on rungs that were laid for its width."""
-    risen, fallen = _reach(membrane, rising), _reach(membrane ^ -1, falling)
-    return if_at_least(risen, fallen, risen, fallen)
+    """The codes of a vector of membranes, on rungs that were laid for its width.
+
+    It leaps over the rungs that all have reached, as most of an OFF line's are.
+    """
+    zero, rungs, first = membrane ^ membrane, len(rising) // length(membrane), 0
+    while first + _RUNGS_AT_ONCE <= rungs:
+        if any_negative(_meets(membrane, rising, falling, first + _RUNGS_AT_ONCE - 1) - 1):
+            break
+        first += _RUNGS_AT_ONCE
+    reached = zero + first
+    for rung in range(first, rungs):
+        met = _meets(membrane, rising, falling, rung)
+        reached += met
+        if (rung + 1) % _RUNGS_AT_ONCE == 0 and not any_negative(zero - met):
+            break
+    return reached
 
 
 @step
-def _reach(membrane: Any, rungs: ndarray) -> Any:
-    reached = zero = membrane ^ membrane
-    for rung in range(len(rungs) // length(zero)):
-        level = load(rungs, rung * length(zero), zero)
-        reached = if_at_least(membrane, level, reached + 1, reached)
-        if (rung + 1) % _RUNGS_AT_ONCE == 0 and not any_negative(zero + rung - reached):
-            break
-    return reached
+def _meets(membrane: Any, rising: ndarray, falling: ndarray, rung: int) -> Any:
+    """1 where a membrane is at or beyond this rung of either ladder, and else 0."""
+    zero, at = membrane ^ membrane, rung * length(membrane)
+    met = if_at_least(membrane, load(rising, at, zero), zero + 1, zero)
+    if at < len(falling):
+        met = if_at_least(membrane ^ -1, load(falling, at, zero), zero + 1, met)
+    return met

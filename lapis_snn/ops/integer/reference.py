@@ -27,17 +27,10 @@ def floor_to_codes(
 
 
 def silence(x: Tensor, centre: int, dead_zone: Tensor, spared_tokens: int) -> Tensor:
-    """Move the bytes within ``dead_zone`` of ``centre`` onto it, in place.
-
-    The first ``spared_tokens`` places of axis 1 stay as they are.
-    """
-    part = x[:, spared_tokens:]
-    low = (centre - dead_zone.short()).clamp_(min=0)
-    high = (centre + dead_zone.short()).clamp_(max=255)
-    inside = part.clamp(low.byte(), high.byte()).eq_(part)
-    # Bytes wrap around, and this arithmetic is several times as fast as a masked fill.
-    part.addcmul_(inside, centre - part)
-    return x
+    """Move the bytes within ``dead_zone`` of ``centre`` onto it, but for axis 1's first places."""
+    near = (x.short() - centre).abs() <= dead_zone
+    near[:, :spared_tokens] = False
+    return x.masked_fill(near, centre)
 
 
 def weighted_sum(membranes: Sequence[Tensor], gains: Tensor, bias: Tensor) -> Tensor:

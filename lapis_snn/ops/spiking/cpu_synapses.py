@@ -74,6 +74,8 @@ def charge_many(
     stop: int,
     times: ndarray,
     weights: ndarray,
+    gain: ndarray,
+    bias: ndarray,
     window: int,
     lines: int,
     span: int,
@@ -96,10 +98,11 @@ def charge_many(
             for row in range(len(spikes)):
                 _sort(spikes[row, first : first + span], lines, events, order[row], ends[row])
             for neuron in range(0, out.shape[1], length(like)):
-                _pack(weights[group, neuron : neuron + length(like)], first, span, tile, like)
+                some = slice(neuron, neuron + length(like))
+                _pack(weights[group, some], first, span, tile, like)
                 for row in range(len(spikes)):
                     _run_in_order(tile, order[row], ends[row], lines, sums, like)
-                    _keep(sums, out[row, neuron : neuron + length(like)], first > 0)
+                    _keep(sums, gain[some], bias[some], out[row, some], first > 0)
 
 
 @kernel
@@ -108,6 +111,8 @@ def charge_few(
     stop: int,
     times: ndarray,
     weights: ndarray,
+    gain: ndarray,
+    bias: ndarray,
     window: int,
     lines: int,
     span: int,
@@ -128,6 +133,8 @@ def charge_few(
         arrays = (
             times[group, top : top + block],
             weights[group],
+            gain,
+            bias,
             membranes[group, top : top + block],
         )
         if 2 * weights.shape[1] <= neurons:
@@ -140,7 +147,7 @@ def charge_few(
 def _charge_by_bins(
     arrays: Any, window: int, lines: int, span: int, scratch: Any, like: Any
 ) -> None:
-    (times, weights, membranes), (tile, bins, events, sums) = arrays, scratch
+    (times, weights, gain, bias, membranes), (tile, bins, events, sums) = arrays, scratch
     for first in range(0, times.shape[1], span):
         _pack(weights, first, span, tile, like)
         for row in range(len(times)):
@@ -148,7 +155,7 @@ def _charge_by_bins(
             fired = events[: _list(spikes, window, lines, events)]
             _fill_bins(tile, spikes, fired, window, bins, like)
             _run_through_bins(bins, window, sums, like)
-            _keep(sums, membranes[row], first > 0)
+            _keep(sums, gain, bias, membranes[row], first > 0)
 
 
 @step
@@ -292,6 +299,10 @@ def _unpair(membrane: Any, window: int) -> Any:
 
 
 @step
-def _keep(sums: ndarray, membranes: ndarray, add: bool) -> None:
-    for neuron in range(len(membranes)):
-        membranes[neuron] = membranes[neuron] + sums[neuron] if add else sums[neuron]
+def _keep(sums: ndarray, gain: ndarray, bias: ndarray, membranes: ndarray, add: bool) -> None:
+    if add:
+        for neuron in range(len(membranes)):
+            membranes[neuron] += sums[neuron] * gain[neuron]
+    else:
+        for neuron in range(len(membranes)):
+            membranes[neuron] = sums[neuron] * gain[neuron] + bias[neuron]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lapis_snn.ops.integer.reference import silence
+from lapis_snn.ops.integer.reference import as_threshold, silence
 
 
 def accumulate(arriving: Callable[[int], Tensor], window: int) -> Tensor:
@@ -27,14 +27,34 @@ def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False)
     return accumulate(lambda step: _sent(times, step, window, signed).double() @ weights, window)
 
 
+def charge(
+    times: Tensor, weights: Tensor, gain: Tensor, bias: Tensor, window: int, signed: bool = False
+) -> Tensor:
+    """`integrate`, times a gain and plus a bias, each ``[O]``."""
+    return integrate(times, weights, window, signed) * gain + bias
+
+
 def relay(times: Tensor, weights: Tensor, window: int, signed: bool = False) -> Tensor:
     """Membranes that each have one synapse, from the spike in their place."""
     return accumulate(lambda step: _sent(times, step, window, signed).long() * weights, window)
 
 
-def fire(membrane: Tensor, threshold: Tensor, window: int, signed: bool = False) -> Tensor:
+def fire(
+    membrane: Tensor,
+    threshold: Tensor,
+    window: int,
+    signed: bool = False,
+    head_start: Tensor | int = 0,
+) -> Tensor:
     """The first step at which a held membrane meets a level that moves by its threshold."""
-    return _first_spikes(on_levels(membrane, threshold), window, signed)
+    return _first_spikes(on_levels(membrane + head_start, threshold), window, signed)
+
+
+def fire_on_quotients(
+    x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int, signed: bool = False
+) -> Tensor:
+    """The same, for neurons that divide by taking the divisor as their threshold."""
+    return fire(*as_threshold(x, divisor, gain, offset), window, signed)
 
 
 def fire_on_ladders(membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool = False) -> Tensor:
