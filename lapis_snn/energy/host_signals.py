@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lapis_snn.energy.host_synapses import Drive
+from lapis_snn.hosts.spike_levels import MOST_LEVELS
 
 # Whole numbers from no known neuron, such as counts of events, are sums of spikes, unless they are
 # as large as pixels, which one would rather multiply.
@@ -27,6 +28,7 @@ _MOVING = {
     *(f"replication_pad{axes}d" for axes in (1, 2, 3)),
 }
 _KEEPING = {"clone", "_to_copy", "neg"}
+_ROUNDING = {"round", "floor", "ceil", "trunc"}
 
 
 @dataclass(eq=False)
@@ -56,6 +58,8 @@ class Signals:
     def __init__(self, constants: Iterable[Tensor]) -> None:
         self._constants = WeakSet(x.untyped_storage() for x in constants)
         self._marks: WeakKeyDictionary[Any, _Mark] = WeakKeyDictionary()
+        # What the latest rounding gave, unless that was inside a layer of neurons.
+        self._rounded: Tensor | None = None
 
     def is_constant(self, x: Tensor) -> bool:
         """Whether it is a weight, or was computed from weights alone."""
@@ -81,6 +85,7 @@ class Signals:
 
     def mark_spikes(self, x: Tensor, spikes: Tensor) -> None:
         self._set(x, _Mark(spikes))
+        self._rounded = None
 
     def mark_sums(self, x: Tensor, axis: int, sums: Sums) -> None:
         channels = torch.arange(1, x.shape[axis] + 1, device=x.device)
@@ -109,9 +114,30 @@ class Signals:
         self._constants.discard(first.untyped_storage())
         if mark := self._through(name, func, args, kwargs, signals, first):
             self._set(first, mark)
-        else:
-            self.mark_read(inputs)
-            self._marks.pop(first.untyped_storage(), None)
+            return
+        self.mark_read(inputs)
+        self._marks.pop(first.untyped_storage(), None)
+        if name in _ROUNDING:
+            self._rounded = first.clone()
+        elif name.startswith("fake_quantize_per_tensor"):
+            self._rounded = (first / args[1]).round()
+        if signals and (spikes := self._stairs_climbed(first)) is not None:
+            self._set(first, _Mark(spikes))
+
+    def _stairs_climbed(self, x: Tensor) -> Tensor | None:
+        """The whole numbers in ``x``, if it is the latest rounding, scaled and perhaps clamped.
+
+        A staircase that is written out in a forward has no module whose levels could be found.
+        """
+        if (rounded := self._rounded) is None or rounded.shape != x.shape or not rounded.any():
+            return None
+        # A clamp only lowers this ratio.
+        height = (x.double() / rounded).where(rounded != 0, 0).abs().max()
+        counts = (x / height).abs()
+        whole = counts.round()
+        is_whole = torch.allclose(counts, whole, torch.finfo(counts.dtype).eps, 1e-3)
+        fits = x.is_floating_point() and (whole <= rounded.abs().clamp(max=MOST_LEVELS)).all()
+        return whole.float() if is_whole and fits else None
 
     def _through(
         self, name: str, func: Any, args: Any, kwargs: Any, signals: list[Tensor], output: Tensor

@@ -186,6 +186,29 @@ def test_an_activation_that_rounds_is_a_layer_of_neurons():
     assert (report.papers.macs, report.papers.steps, report.total.neurons) == (120, 4, 20)
 
 
+@pytest.mark.parametrize(
+    ("stairs", "height"),
+    [
+        (lambda x: x.clamp(0, 4).round() / 4, 0.25),
+        (lambda x: ((x * 8 / 3 + 0.5).floor() / 8).clamp(0, 1) * 3, 3 / 8),
+        (lambda x: (x + (x.round() - x).detach()).clamp_(-3, 3).mul_(0.3), 0.3),
+        (lambda x: (((x / 0.2).round() + 5).clamp(0, 15) - 5) * 0.2, 0.2),
+        (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 31), 0.1),
+        (lambda x: x.round().tanh(), None),
+        (lambda x: x.round() + x / 3, None),
+    ],
+)
+def test_a_staircase_that_is_written_out_in_a_forward_gives_spikes(stairs, height):
+    class Inline(nn.Sequential):
+        def forward(self, x):
+            return self[1](stairs(self[0](x)))
+
+    net, x = Inline(nn.Linear(6, 20), nn.Linear(20, 7)), 4 * torch.randn(5, 6)
+    papers = energy.estimate(net, [x]).papers
+    spikes = stairs(net[0](x)).abs().sum().item() / height / 5 if height else 0
+    assert (papers.sops, papers.macs) == (pytest.approx(7 * spikes, 1e-5), 120 if height else 260)
+
+
 def test_a_float_network_has_only_multiply_accumulates():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     report = energy.estimate(layer, [torch.randn(3, 5, 8)])
