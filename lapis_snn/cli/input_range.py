@@ -74,6 +74,8 @@ def _leaves_range_empty(
     if isinstance(preprocessing, Preprocessing):
         ends = preprocessing.normalize(torch.stack([torch.zeros_like(x[0]), torch.ones_like(x[0])]))
         least, most = ends.min().item(), ends.max().item()
+        # Signed codes lie evenly around the usual value. If that is black, half are never used.
+        width /= 2 if input_layer(model).signed else 1
     return min(high, most) - max(low, least) < _LEAST_REACHABLE * width
 
 
