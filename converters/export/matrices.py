@@ -70,7 +70,7 @@ def unrolled(convolution: Convolution) -> csr_matrix:
     stride, padding, dilation, groups = convolution.geometry
     numbers = torch.arange(math.prod(shape)).view(1, *shape)
     padded = pad(numbers, [[side, side] for side in padding], torch.tensor(-1))
-    fields = windows(padded, weight.shape[2:], stride, dilation)[0]
+    fields = windows(padded, weight.shape[2:], list(stride), list(dilation))[0]
     places = math.prod(convolution.shape[1:])
     # [group, output channel, place, input channel, tap]
     columns = fields.reshape(groups, 1, weight.shape[1], places, -1).transpose(2, 3)

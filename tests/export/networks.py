@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lapis_snn.converters import freeze, quantize, to_snn
+from lapis_snn.converters.passes.report_loss import unreported
 from lapis_snn.nn import (
     InputQuantizer,
     LaplexLinear,
@@ -162,7 +163,8 @@ STOCK_MODELS = (ResidualCNN, Joined, Bottleneck, sequences, laplex_mlp)
 @torch.enable_grad()
 def quantized(make):
     """A signed QNN of a briefly trained model. Its channels have dead zones of unlike sizes."""
-    qnn = quantize(trained(make(), steps=15).eval(), [digits(256)], 7, input_window=7)
+    with unreported():
+        qnn = quantize(trained(make(), steps=15).eval(), [digits(256)], 7, input_window=7)
     for layer in qnn.modules():
         if isinstance(layer, Quantizer) and (channels := math.prod(layer.channels or [1])) > 2:
             sizes = torch.arange(channels) % 3

@@ -213,7 +213,7 @@ def _verify(plan: _Plan, simulator: Any, samples: list[Any], report: FitReport) 
     causes = "".join(f"; {overflow}" for overflow in report.overflows)
     for x in samples:
         due = plan.spikes(x) if plan.spikes else {}
-        result, sent = simulator.watch(x, list(due)) if due else (simulator(x), {})
+        result, sent = simulator.watch(x, list(due)) if due else (simulator(x), due)
         for stage, rows in due.items():
             if not np.array_equal(sent[stage], rows):
                 raise ValueError(

@@ -50,8 +50,8 @@ class Connection:
             ones = torch.ones(weights.input_shape, dtype=torch.float64)
             total, size = (x(ones).flatten().round().long().numpy() for x in (weights, sizes))
             return total, size
-        ones = np.ones(weights.shape[1], np.int64)
-        return weights @ ones, abs(weights) @ ones
+        every = np.ones(weights.shape[1], np.int64)
+        return weights @ every, abs(weights) @ every
 
 
 @dataclass

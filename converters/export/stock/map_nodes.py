@@ -92,8 +92,8 @@ class _Mapper:
             way_out = "pool before you join or pad, or freeze it without a target"
             refuse([f"{node.name}: its windows mix several layers' spikes, or padding; {way_out}"])
         flow = []
-        for part, channels in zip(x, reached.any(2), strict=True):
-            own = np.flatnonzero(np.tile(channels, lines))
+        for part, channels in zip(x, reached, strict=True):
+            own = np.flatnonzero(np.tile(channels.any(1), lines))
             chosen = Connection(part.source, by_line(part.matrix, node.signed)[_places(own, shape)])
             pool = matrices.pool_of(node, (len(own), *shape[1:]))
             population = self._pool(node, self._convolved(node.name, chosen, pool), own)
