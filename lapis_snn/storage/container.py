@@ -19,7 +19,7 @@ from lapis_snn.storage import format_1
 from lapis_snn.storage.limits import LONGEST_HEADER, Refused, parse
 
 FORMAT = "lapis-snn"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write(path: PathLike, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

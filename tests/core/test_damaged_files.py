@@ -66,7 +66,7 @@ class File:
         return self.written(description=text, checksum=f"{total:08x}")
 
 
-@pytest.fixture(params=[1, 2], ids=["format 1", "format 2"])
+@pytest.fixture(params=[1, 3], ids=["format 1", "format 3"])
 def opened(request, tmp_path):
     return functools.partial(File, version=request.param, folder=tmp_path)
 

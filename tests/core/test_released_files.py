@@ -10,7 +10,9 @@ import torch
 
 from lapis_snn import load, save
 from lapis_snn.converters import freeze, to_snn, verify
-from lapis_snn.datasets import load_split
+from lapis_snn.datasets import EventPreprocessing, Preprocessing, load_split
+from lapis_snn.datasets.model_data import TrainingSamples
+from lapis_snn.graph import NODE_TYPES
 from lapis_snn.storage.container import FORMAT_VERSION
 from lapis_snn.training import Recipe, train
 from lapis_snn.training.evaluation import take
@@ -50,6 +52,35 @@ def test_class_names_come_back():
     assert opened("1/tokens_spiking").class_names == ["chat", "犬", "=1+1", "$x$"]
 
 
+def test_each_type_of_node_is_in_some_file():
+    frozen = [opened(file) for file in FILES if file.endswith(("integer", "spiking"))]
+    assert {type(node) for network in frozen for node in network} == set(NODE_TYPES)
+
+
+def test_what_a_model_knows_of_its_data_comes_back():
+    model = opened("3/lapis_vit")
+    assert model.trained_on == TrainingSamples(frozenset({-(2**63), 7, 2**63 - 1}))
+    assert model.preprocessing == EventPreprocessing(
+        (2, 6, 5), (346, 260, 2), "first-spike", 15, "ms", "time", cut_out=True, camera="left"
+    )
+    assert load(FORMATS / "3" / "photographs.model").preprocessing == Preprocessing(
+        (3, 2, 2), (0.1, 0.2, 0.3), (0.4, 0.5, 0.6), 1.25, False, "bicubic", True, (1, 2, 3), True
+    )
+
+
+def test_a_network_for_loihi_keeps_its_target():
+    assert list(opened("3/loihi_integer"))[-1].target == "loihi"
+
+
+def test_signed_codes_dead_zones_and_shared_copies_come_back():
+    integer_net, snn = opened("3/integer"), opened("3/spiking")
+    assert verify(integer_net, snn, [X])
+    neurons = snn["blocks.0.norm2.codes"]
+    assert (neurons.signed, neurons.spared_tokens, neurons.dead_zone.item()) == (True, 1, 14)
+    keys, copies = (snn[f"blocks.0.self_attn.mix.{name}"] for name in ("k", "k.copies"))
+    assert copies.shape[-1] == 4 * keys.shape[-1]
+
+
 @pytest.mark.parametrize("name", ["tokens", "image"])
 def test_an_old_qnn_freezes_to_what_it_froze_to(name):
     expected = logits_when_written(f"1/{name}_integer")
@@ -72,7 +103,7 @@ def test_a_pruned_file_still_holds_its_whole_network(name):
     assert not torch.allclose(model(X), logits_when_written(f"2/{name}"))
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", [str(x) for x in range(1, FORMAT_VERSION + 1)])
 def test_an_old_checkpoint_resumes_to_the_end_of_its_unbroken_run(version, tmp_path):
     checkpoint = shutil.copy(FORMATS / version / "run.checkpoint", tmp_path)
     expected = json.loads((FORMATS / version / "run.json").read_text())
