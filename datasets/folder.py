@@ -80,7 +80,7 @@ def load_folder(
     parts = find_parts(root, layout, IMAGES)
     classes, paths, labels = labelled_files(parts, train, root)
 
-    known = parts.drawn_from or parts.training or parts.test
+    known = parts.drawn_from if parts.drawn == "name" else parts.training or parts.test
     examples = [path for path, _ in known[:: math.ceil(len(known) / HEADERS_READ)]]
     with _naming_all_bad_files(parts):
         if size is None or channels is None:
@@ -97,7 +97,7 @@ def load_folder(
             for row, image in enumerate(read_each(paths, read, "Images", torch.get_num_threads())):
                 pixels[row] = image
         split = InMemoryImages(classes, labels, pixels, paths=paths)
-    split.drawn = bool(parts.drawn_from)
+    split.drawn = parts.drawn
     return split
 
 

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from lapis_snn.datasets.digests import text_digest
 from lapis_snn.datasets.listing import files, subfolder, subfolders
+from lapis_snn.datasets.split import Drawn, held_out_fifth
 
 # HEIC is listed although Pillow needs a plugin for it: an error is better than lost photographs.
 SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
-LAYOUTS = ("auto", "classes", "test")
+LAYOUTS = ("auto", "classes", "test", "every-fifth")
 
 # Where several could be the test part, the earlier role wins.
 _ROLES = {
@@ -61,6 +64,7 @@ class Parts:
 
     Attributes:
         account: The layout in words.
+        drawn: As of a `Split`.
         drawn_from: Every sample in order, if the folder has no test part of its own.
         ignored: Files and whole folders that are in neither part.
     """
@@ -69,6 +73,7 @@ class Parts:
     training: list[Sample] = field(default_factory=list)
     test: list[Sample] = field(default_factory=list)
     account: str = ""
+    drawn: Drawn = None
     drawn_from: list[Sample] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
 
@@ -86,19 +91,20 @@ def find_parts(root: Path, layout: str, kind: Kind) -> Parts:
     folder = _unwrapped(root, parts)
     roles = {inner: role for inner in subfolders(folder) if (role := _part_role(inner))}
     training = [inner for inner, role in roles.items() if role.part == "train"]
-    if layout == "auto" and any(map(kind.has_classes, training)):
-        _read_named_parts(folder, roles, parts)
+    drawn: Drawn = "position" if layout == "every-fifth" else "name"
+    if layout in ("auto", "every-fifth") and any(map(kind.has_classes, training)):
+        _read_named_parts(folder, roles, parts, drawn)
     elif layout == "test" or (layout == "auto" and _is_test_folder(folder, root)):
         parts.test = _samples(folder, parts)
         parts.account = f"all of {folder} is for testing"
     else:
         if layout == "auto":
             _check_are_classes(folder, roles, kind)
-        _hold_out(folder, parts)
+        _hold_out(folder, parts, drawn)
     return parts
 
 
-def _read_named_parts(folder: Path, roles: dict[Path, _Role], parts: Parts) -> None:
+def _read_named_parts(folder: Path, roles: dict[Path, _Role], parts: Parts, drawn: Drawn) -> None:
     training, *more = (inner for inner, role in roles.items() if role.part == "train")
     if more:
         raise ValueError(
@@ -118,7 +124,7 @@ def _read_named_parts(folder: Path, roles: dict[Path, _Role], parts: Parts) -> N
     parts.ignored += others + _all_files(folder)
     training = _unwrapped(training, parts)
     if not test:
-        _hold_out(training, parts)
+        _hold_out(training, parts, drawn)
         return
     parts.training = _samples(training, parts)
     if not {name for _, name in parts.training} & {x.name for x in subfolders(test)}:
@@ -127,12 +133,18 @@ def _read_named_parts(folder: Path, roles: dict[Path, _Role], parts: Parts) -> N
     parts.account = f"{training} is for training and {test} for testing"
 
 
-def _hold_out(folder: Path, parts: Parts) -> None:
-    parts.drawn_from = _samples(folder, parts)
-    for path, name in parts.drawn_from:
-        held_out = is_held_out(path.relative_to(folder / name).with_suffix("").as_posix())
-        (parts.test if held_out else parts.training).append((path, name))
-    parts.account = f"about a fifth of {folder} is for testing"
+def _hold_out(folder: Path, parts: Parts, drawn: Drawn) -> None:
+    samples = _samples(folder, parts)
+    if drawn == "position":
+        held_out = list(held_out_fifth(np.array([name for _, name in samples])))
+    else:
+        names = (path.relative_to(folder / name).with_suffix("") for path, name in samples)
+        held_out = [is_held_out(name.as_posix()) for name in names]
+    for sample, held in zip(samples, held_out, strict=True):
+        (parts.test if held else parts.training).append(sample)
+    parts.drawn, parts.drawn_from = drawn, samples
+    share = "about a fifth" if drawn == "name" else "every fifth file of each class"
+    parts.account = f"{share} of {folder} is for testing"
 
 
 def is_held_out(name: str) -> bool:

@@ -49,6 +49,7 @@ def load_split(
         frames: How many frames a recording is cut into.
         layout: Of a folder, where its names do not tell. Its subfolders are the classes, and with
             ``"classes"`` a fifth of the files is for testing, with ``"test"`` all of them.
+            ``"every-fifth"`` draws that fifth by position, as earlier releases did.
         encoding: Of recordings: ``"frames"``, or ``"first-spike"`` for the time of each pixel's
             first event.
         window: The model's. It is the number of steps of first-spike codes.

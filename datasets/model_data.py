@@ -1,7 +1,7 @@
 """What a model knows about its data. Every form of the model, and its file, keeps this."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lapis_snn.datasets.bad_files import read_each
@@ -18,8 +18,8 @@ class TrainingSamples:
 
     Attributes:
         digests: Signed 64-bit digests of the samples' files and of their content.
-        by_position: Whether the model is from a file without this record. If it was trained on
-            a folder with no test part, then every fifth file of each class was held out.
+        by_position: Whether every fifth file of each class was held out, if the model was trained
+            on a folder with no test part. So it is for every file without this record.
     """
 
     digests: frozenset[int] = frozenset()
@@ -82,7 +82,8 @@ def remember_data(model: Any, split: Split) -> None:
         model.preprocessing = split.preprocessing
     if digests := {digest for each in identities(split) for digest in each.digests}:
         before = getattr(model, "trained_on", None) or TrainingSamples()
-        model.trained_on = replace(before, digests=before.digests | digests)
+        by_position = before.by_position or split.drawn == "position"
+        model.trained_on = TrainingSamples(before.digests | digests, by_position)
 
 
 def identities(*splits: Split) -> list[Identity]:

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from lapis_snn.datasets.digests import file_digest, values_digest
 
 Shape = tuple[int, int, int]
+Drawn = Literal["name", "position", None]
 
 
 class Identity(NamedTuple):
@@ -36,13 +37,13 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
         kind: ``"images"``, which lie in 0..1, or ``"events"``, which are counts.
         mirrored_labels: What each label becomes in a left-right flip, if any of them changes.
         preprocessing: How a file became a sample. Training gives it to the model.
-        drawn: Whether the test part was drawn from a folder that has none of its own.
+        drawn: By what the test part was drawn, from a folder that has none of its own.
     """
 
     kind: Literal["images", "events"] = "images"
     mirrored_labels: tuple[int, ...] | None = None
     preprocessing: Any = None
-    drawn = False
+    drawn: Drawn = None
 
     def __init__(self, classes: Sequence[str], labels: ArrayLike, shape: Shape) -> None:
         self.classes = list(classes)
@@ -133,7 +134,7 @@ class InMemoryImages(Split):
         return list(zip(images.unbind(), self.labels[rows].tolist(), strict=True))
 
 
-def held_out_fifth(labels: NDArray[np.integer]) -> NDArray[np.bool_]:
+def held_out_fifth(labels: NDArray[Any]) -> NDArray[np.bool_]:
     """Mark every fifth sample of each class; a class of two to four gives its last.
 
     No random generator takes part, so no seed or library version can move the split.

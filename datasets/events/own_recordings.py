@@ -39,7 +39,7 @@ def load_recordings(root: Path, train: bool | None, layout: str, request: Reques
         for path, label in zip(paths, labels, strict=True)
     ]
     split = EventFrames(own_set, recordings, request)
-    split.drawn = bool(parts.drawn_from)
+    split.drawn = parts.drawn
     return split
 
 

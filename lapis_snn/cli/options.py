@@ -20,11 +20,10 @@ from lapis_snn.datasets.events.own_recordings import usual_size
 from lapis_snn.datasets.folder_layout import LAYOUTS
 from lapis_snn.datasets.listing import subfolders
 from lapis_snn.datasets.loading import EVENT_NAMES
-from lapis_snn.datasets.split import held_out_fifth
 from lapis_snn.graph import IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.running import device_of
 from lapis_snn.training import processes
-from lapis_snn.training.evaluation import Part, parted, take
+from lapis_snn.training.evaluation import Part, take
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +52,8 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         "--layout",
         choices=LAYOUTS,
         default="auto",
-        help="a folder's subfolders are its classes: test on a fifth (classes) or on all (test)",
+        help="a folder's subfolders are its classes: test on a fifth (classes), on all (test), "
+        "or on the fifth that earlier releases held out (every-fifth)",
     )
     parser.add_argument("--time-unit", choices=NANOSECONDS, help="of recordings that name none")
     parser.add_argument("--camera", metavar="NAME", help="in recordings of several, such as left")
@@ -147,7 +147,7 @@ def split_for(
     """The data that ``args`` name, in the shape that ``model`` takes."""
     split = _loaded(model, args, train, layout)
     names = getattr(model, "class_names", None) or split.classes
-    if not split.drawn or not set(split.classes) <= set(names):
+    if split.drawn != "name" or not set(split.classes) <= set(names):
         return split
     samples = getattr(model, "trained_on", None)
     if samples is None and args.command == "evaluate":
@@ -158,15 +158,14 @@ def split_for(
     if samples is None or not samples.by_position:
         return split
     logger.warning(
-        "warning: the model is from a release that kept no record of training samples, so every "
-        "fifth file of a class is held out instead, as it was then; if it was trained on this "
-        "folder and a file has since come, gone or been renamed, train it again"
+        "warning: the model was trained with the split of an earlier release, so every fifth file "
+        "of a class is held out instead; if it was trained on this folder and a file has since "
+        "come, gone or been renamed, train it again"
     )
-    whole = _loaded(model, args, None, layout)
-    return parted(whole, torch.from_numpy(held_out_fifth(whole.labels.numpy())))[not train]
+    return _loaded(model, args, train, "every-fifth")
 
 
-def _loaded(model: Any, args: argparse.Namespace, train: bool | None, layout: str | None) -> Split:
+def _loaded(model: Any, args: argparse.Namespace, train: bool, layout: str | None) -> Split:
     options: Any = folder_options(args) | {"train": train, "layout": layout or args.layout}
     if preprocessing := model.preprocessing:
         # Training adapts a model to a published set's camera, which needs no measuring.
@@ -188,7 +187,7 @@ def _loaded(model: Any, args: argparse.Namespace, train: bool | None, layout: st
         **options,
     )
     if args.data == "recordings" and not args.sensor:
-        _check_guessed_sensor(split, train is not False)
+        _check_guessed_sensor(split, train)
     return split
 
 

@@ -91,7 +91,7 @@ def _saved_model(args: argparse.Namespace) -> Start:
     # Any other input's range follows the training data.
     if input_layer(model).calibrated:
         check_split(model, split)
-    if split.drawn and model.trained_on:
+    if split.drawn == "name" and model.trained_on:
         model.trained_on = dataclasses.replace(model.trained_on, by_position=False)
     model.preprocessing = split.preprocessing or model.preprocessing
     if isinstance(model, QuantizedNetwork):

@@ -20,6 +20,7 @@ from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.cli.starting_models import start_of
 from lapis_snn.datasets import Split
 from lapis_snn.datasets.folder import EmptyPartError
+from lapis_snn.datasets.loading import OWN_NAMES
 from lapis_snn.datasets.model_data import identities, remember_data
 from lapis_snn.models.vit import SIZES
 from lapis_snn.storage import container
@@ -27,7 +28,7 @@ from lapis_snn.storage.networks import save_with_notes
 from lapis_snn.training import RECIPES, Recipe, evaluate, processes, train
 from lapis_snn.training.evaluation import hold_out, parted, take
 from lapis_snn.training.heads import Classifier, fitted_to_classes
-from lapis_snn.training.identity import differences, settings_of
+from lapis_snn.training.identity import differences, drew_by_position, settings_of
 from lapis_snn.training.recipes import OPTIMIZERS
 from lapis_snn.training.stages import stage_files, train_in_stages
 
@@ -73,8 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     out = check_output(args.out, args.start)
-    model, split, recipe, origin = start_of(args)
     *earlier, checkpoint = stage_files(out)
+    if args.resume and args.data in OWN_NAMES and _drew_by_position(*earlier, checkpoint, out):
+        args.layout = "every-fifth"
+    model, split, recipe, origin = start_of(args)
     kept = [*earlier, checkpoint] if isinstance(model, Classifier) else [checkpoint]
     if args.validation:
         split, scored = hold_out(split, args.validation)
@@ -127,6 +130,14 @@ def run(args: argparse.Namespace) -> Result:
     )
     text = f"{score.accuracy:.2%} on {score.samples:,} {part} samples" if score else "no score"
     return Result(figures, f"{text}; {outcome}")
+
+
+def _drew_by_position(*files: Path) -> bool:
+    """Of the run that left the first of these files."""
+    path = next(filter(is_ours, files), None)
+    description = container.read(path)[0] if path else {}
+    settings = description.get("settings", description.get("run"))
+    return isinstance(settings, dict) and drew_by_position(settings)
 
 
 def _test_part(model: Any, training: Split, args: argparse.Namespace) -> Split:

@@ -110,6 +110,7 @@ class Part(Split):
         super().__init__(whole.classes, whole.labels[indices].numpy(), whole.shape)
         self.kind, self._whole, self._indices = whole.kind, whole, indices.tolist()
         self.mirrored_labels, self.preprocessing = whole.mirrored_labels, whole.preprocessing
+        self.drawn = whole.drawn
 
     def _sample(self, index: int) -> Tensor:
         return self._whole[self._indices[index]][0]

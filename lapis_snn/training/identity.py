@@ -32,6 +32,7 @@ def settings_of(
         "amp": amp,
         "origin": origin,
         "classes": [str(name) for name in split.classes],
+        "the test part's draw": split.drawn,
         "samples": len(split),
         "sample shape": split.shape,
         "labels' checksum": zlib.crc32(split.labels.contiguous().numpy().data),
@@ -56,7 +57,14 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
             found.append("the " + key.replace("' checksum", " were others"))
         else:
             found.append(f"{key} was {was}")
+    if found and drew_by_position(before) and now["the test part's draw"] == "name":
+        found.append('a folder with no test part had layout="every-fifth"')
     return ", ".join(found)
+
+
+def drew_by_position(settings: Mapping[str, Any]) -> bool:
+    """Earlier releases did, and had no need to record it."""
+    return settings.get("the test part's draw", "position") == "position"
 
 
 def _outline(layer: nn.Module) -> str:

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,9 @@ from lapis_snn.converters import freeze, quantize, to_snn
 from lapis_snn.datasets import EventPreprocessing, Preprocessing, folder, load_split
 from lapis_snn.datasets.folder_layout import is_held_out
 from lapis_snn.datasets.model_data import TrainingSamples
+from lapis_snn.storage import container
+from lapis_snn.training import RECIPES, train
+from lapis_snn.training.checkpoints import Run
 from tests.datasets.writers import created, dat, random_events
 from tests.support import ROOT
 
@@ -142,6 +148,45 @@ def test_a_model_of_an_earlier_release_is_scored_on_the_fifth_that_it_held_out(n
         run("evaluate old --data folder --root test")["accuracy"],
         8,
     )
+
+
+def test_a_run_of_an_earlier_release_resumes_on_the_fifth_that_it_held_out(noise, run, monkeypatch):
+    """The release itself wrote these files, after the first of three epochs on this noise."""
+    for path in ROOT.glob("tests/core/formats/2/folder_run.*"):
+        shutil.copy(path, path.name)
+    unbroken = json.loads(Path("folder_run.json").read_text())
+    command = "train --from folder_run.start --data folder --root noise --epochs 3 --resume"
+    write = Run.write
+
+    def write_and_stop(run, path):
+        write(run, path)
+        raise SystemExit
+
+    # The second stop leaves a checkpoint of today's format, which must still know its split.
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Run, "write", write_and_stop)
+        run(f"{command} --out folder_run")
+    found = run(f"{command} --out folder_run")
+    assert "resuming after epoch 2" in found["said"]
+    assert [x["loss"] for x in found["history"]] == pytest.approx(unbroken["losses"], abs=1e-3)
+    assert (found["accuracy"], found["samples"]) == (unbroken["accuracy"], 8)
+    assert run("evaluate folder_run --data folder --root noise")["samples"] == 8
+
+
+def test_a_program_is_told_which_layout_resumes_a_run_of_an_earlier_release(noise):
+    old = ROOT / "tests/core/formats/2"
+    checkpoint = shutil.copy(old / "folder_run.checkpoint", ".")
+    origin = container.read(Path(checkpoint))[0]["settings"]["origin"]
+    model, recipe = load(old / "folder_run.start"), replace(RECIPES["folder"], epochs=3)
+    resume = partial(train, model, recipe=recipe, checkpoint=checkpoint, resume=True, origin=origin)
+    with pytest.raises(ValueError, match='layout="every-fifth"'):
+        resume(load_split("folder", noise, train=True))
+    assert len(resume(load_split("folder", noise, train=True, layout="every-fifth"))) == 3
+
+
+def test_a_new_model_remembers_that_every_fifth_file_was_held_out(noise, run):
+    run("train --data folder --root noise --layout every-fifth --epochs 1 --limit 30 --out new")
+    assert run("evaluate new --data folder --root noise")["samples"] == 8
 
 
 def test_a_model_with_no_record_says_so(noise, run):
