@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -135,8 +136,4 @@ def _on_levels(
 def _after(owner: nn.Module, method: str, then: Callable[..., Any], undo: ExitStack) -> None:
     """Until ``undo``, the method gives ``then(its result)``."""
     original = getattr(owner, method)
-    if method in vars(owner):
-        undo.callback(setattr, owner, method, original)
-    else:
-        undo.callback(delattr, owner, method)
-    setattr(owner, method, lambda *args, **named: then(original(*args, **named)))
+    undo.enter_context(patch.object(owner, method, lambda *a, **k: then(original(*a, **k))))

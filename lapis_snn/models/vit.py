@@ -150,7 +150,7 @@ class LapisViT(Network[Layer]):
 
     @property
     def runs_its_layers(self) -> bool:
-        """Only where it must: hooks and activation checkpointing want whole blocks to be called."""
+        """Only where it must: hooks on whole blocks want those to be called."""
         return bool(self._pass or self._layer_hooks)
 
     def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]

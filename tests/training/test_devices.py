@@ -12,6 +12,7 @@ from lapis_snn.cli import _parser
 from lapis_snn.datasets import load_split
 from lapis_snn.training import Recipe, divergence, loop, train
 from lapis_snn.training.evaluation import take
+from lapis_snn.uncert import apply_uncert
 from tests.training.test_loop import EVERYTHING, new_model
 
 
@@ -37,22 +38,26 @@ def test_uneven_micro_batches_add_up_to_the_whole_batch(digits):
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
-@pytest.mark.parametrize("amp", [False, True])
-def test_activation_checkpointing_keeps_far_less_and_changes_no_bit(digits, amp):
+@pytest.mark.parametrize("case", ["plain", "amp", "prune", "merge", "spike_penalty"])
+def test_activation_checkpointing_keeps_far_less_and_changes_no_bit(digits, case):
     def run(on):
         model, kept = new_model(), []
         model.blocks[0].mlp.append(nn.Dropout(0.2))
         recipe = dataclasses.replace(EVERYTHING, epochs=1, activation_checkpointing=on)
+        if case in ("prune", "merge"):
+            apply_uncert(model, keep=0.6, mode=case)
+        if case == "spike_penalty":
+            recipe = dataclasses.replace(recipe, spike_penalty=0.1)
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: kept.append(x.numel()) or x, lambda x: x
         ):
-            train(model, digits, recipe, amp=amp)
+            train(model, digits, recipe, amp=case == "amp")
         assert "forward" not in vars(model.blocks[0])
         return model.state_dict(), sum(kept)
 
     (expected, usual), (found, fewer) = run(False), run(True)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert fewer < usual / 4
+    assert fewer < usual / (2 if case == "spike_penalty" else 4)
 
 
 def test_a_block_that_does_not_repeat_itself_is_not_checkpointed(digits):
