@@ -85,13 +85,14 @@ class Signature:
 
     @property
     def softmax(self) -> str:
-        """Which of `SOFTMAXES` the first result ends in, if any."""
+        """Which of `SOFTMAXES` the result named ``"logits"`` ends in, or else the first."""
         returns = self.returns
         while isinstance(returns, dict):
             [(kind, parts)] = returns.items()
             if (step := kind.split()[0]) in SOFTMAXES:
                 return step
-            returns = next(filter(None, parts.values() if isinstance(parts, dict) else parts))
+            first = next(filter(None, parts.values() if isinstance(parts, dict) else parts))
+            returns = parts.get("logits", first) if kind == "dict" else first
         return ""
 
     def _missing_tokens(self, x: Inputs) -> int:

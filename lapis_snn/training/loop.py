@@ -21,6 +21,7 @@ from lapis_snn.datasets.model_data import remember_data
 from lapis_snn.faults import inject
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
+from lapis_snn.nn.network import Network
 from lapis_snn.training import processes
 from lapis_snn.training.augmentation import augment, mirror, mix
 from lapis_snn.training.checkpoints import Run
@@ -246,8 +247,9 @@ def _augmented(
 
 def _forward(model: nn.Module, x: Tensor, split: Split) -> tuple[Tensor, Tensor | float]:
     """The logits, and what a `Student` adds to the loss."""
+    inner = unwrapped(model)
     try:
-        logits, further = model(x) if isinstance(unwrapped(model), Student) else (model(x), 0.0)
+        output, further = model(x) if isinstance(inner, Student) else (model(x), 0.0)
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
             raise
@@ -255,7 +257,12 @@ def _forward(model: nn.Module, x: Tensor, split: Split) -> tuple[Tensor, Tensor 
             "a batch of one sample leaves this model's batch norm a single value; "
             "use at least 2 samples and a batch size of at least 3, in each process and micro-batch"
         ) from error
-    return checked_logits(logits, len(x), split), further
+    logits = checked_logits(output, len(x), split).float()
+    network = inner.qnn if isinstance(inner, Student) else inner
+    if isinstance(network, Network) and network.signature.softmax == "softmax":
+        # The logarithms of probabilities are the logits again, but for a constant.
+        logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+    return logits, further
 
 
 def _loss(
@@ -263,7 +270,7 @@ def _loss(
 ) -> Tensor:
     own, others = (nn.functional.one_hot(x, logits.shape[1]).float() for x in (labels, partners))
     targets = others.lerp(own, share)
-    return nn.functional.cross_entropy(logits.float(), targets, label_smoothing=smoothing)
+    return nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing)
 
 
 def _average(models: nn.ModuleDict, decay: float) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations, prune
 
-from lapis_snn.converters import freeze
+from lapis_snn.converters import freeze, quantize
 from lapis_snn.datasets import Split, load_split
 from lapis_snn.training import Recipe, evaluate, loop, train
 from lapis_snn.training.augmentation import augment, mix
@@ -218,3 +218,28 @@ def test_samples_that_are_augmented_anew_each_time_still_resume(digits, tmp_path
     model = new_model()
     history = train(model, noisy, Recipe(epochs=1), **options)
     assert train(model, noisy, Recipe(epochs=1), **options) == history
+
+
+@pytest.mark.parametrize("spike_penalty", [0, 0.1])
+@pytest.mark.parametrize(
+    "finish",
+    [lambda x: x.softmax(1), lambda x: {"shares": x.softmax(1), "logits": x}],
+    ids=["softmax", "both"],
+)
+def test_a_qnn_that_ends_in_a_softmax_has_the_loss_of_its_logits(digits, finish, spike_penalty):
+    class Model(torch.nn.Module):
+        def __init__(self, finish):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head, self.finish = torch.nn.Linear(64, 10), finish
+
+        def forward(self, x):
+            return self.finish(self.head(x.flatten(1)))
+
+    x = torch.stack([digits[at][0] for at in range(len(digits))])
+    recipe = Recipe(epochs=2, spike_penalty=spike_penalty)
+    found, expected = (
+        [record["loss"] for record in train(quantize(Model(each), [x]), digits, recipe)]
+        for each in (finish, lambda x: x)
+    )
+    assert found == pytest.approx(expected, rel=1e-4)
