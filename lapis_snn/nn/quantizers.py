@@ -176,10 +176,17 @@ class Quantizer(ByValue, nn.Module):
 
     # Plain attributes cost no device synchronisation in forward, but must still be saved.
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.zero_point, self.calibrated])
+        spared = [] if self.spared_tokens is None else [self.spared_tokens]
+        return torch.tensor([self.zero_point, self.calibrated, *spared])
 
     def set_extra_state(self, state: Tensor) -> None:
         self.zero_point, self.calibrated = int(state[0]), bool(state[1])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Training adds dead zones, for which a newly built model has no place yet.
+        if len(extra := state.get(f"{prefix}_extra_state", ())) > 2:
+            self.set_dead_zone(torch.zeros(self.channels or ()), int(extra[2]))
+        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         coding = f"window={self.window}{', signed=True' * self.signed}"

@@ -15,6 +15,7 @@ from lapis_snn.graph import NODE_TYPES, IntegerNetwork, SpikingNetwork
 from lapis_snn.hosts.neurons import check_not_spiking
 from lapis_snn.hosts.running import evaluating
 from lapis_snn.models.vit import Architecture, LapisViT
+from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import QuantizedNetwork
 from lapis_snn.nn.signature import Signature
 from lapis_snn.storage import container
@@ -140,6 +141,10 @@ def _describe_vit(model: LapisViT) -> dict[str, Any]:
             f"{min(name for name, _, _ in changed)} is not the layer that lapis_vit built; use "
             "replace_head for a new head, or else save freeze(model) or the state_dict"
         )
+    for name, layer in model.named_modules():
+        if isinstance(layer, Quantizer) and layer.spared_tokens is not None:
+            # A dead zone, too, comes back with the weights.
+            rebuilt.get_submodule(name).load_state_dict(layer.state_dict(), strict=False)
     _check_tensors(model, rebuilt)
     return description
 
