@@ -16,7 +16,7 @@ from lapis_snn.converters.passes.sample import spread
 from lapis_snn.functional.coding import MAX_SIGNED_WINDOW
 from lapis_snn.hosts.running import evaluating
 from lapis_snn.nn import Quantizer
-from lapis_snn.nn.network import Layer, Network
+from lapis_snn.nn.network import Layer, Network, QuantizedNetwork
 
 # Samples are kept, and their gradients taken, by how many values they give in the widest layer.
 _VALUES_KEPT, _VALUES_AT_ONCE, _FEWEST_KEPT = 2**24, 2**20, 4
@@ -44,11 +44,12 @@ class DeadZones:
     price. The cheapest codes of the whole network fall silent first.
 
     Args:
+        qnn: It is measured with all its tokens, whatever token reduction is on it.
         samples: One batch, of which an even spread is kept.
     """
 
     def __init__(self, qnn: Network[Layer], samples: Inputs) -> None:
-        self.qnn = qnn
+        self.qnn = qnn = QuantizedNetwork(qnn.own_layers, signature=qnn.signature)
         with evaluating(qnn):
             self._shapes = shapes_of(qnn, take_samples(samples, slice(3)))
             widest = max(map(math.prod, self._shapes.values()))
@@ -154,7 +155,7 @@ def _tokens_to_spare(layer: Quantizer, squares: Tensor) -> int:
     """How many leading tokens usually matter far more than the rest, as a class token does."""
     if squares.dim() != 3 or len(layer.channels or ()) != 1:
         return 0
-    of_tokens = (squares @ layer.grid[0].square()).median(0).values
+    of_tokens = (squares * layer.grid[0].square()).sum(2).median(0).values
     return int((of_tokens[:_MOST_SPARED] > _SPARED_FROM * of_tokens.median()).cumprod(0).sum())
 
 

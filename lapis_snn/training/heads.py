@@ -16,6 +16,7 @@ from lapis_snn.nn.network import Layer, QuantizedNetwork, unused
 from lapis_snn.nn.synapses import RoundedSynapses
 from lapis_snn.training.distillation import usual_window
 from lapis_snn.training.evaluation import batches
+from lapis_snn.uncert.convert_and_save import unpruned_copy
 
 # Training follows, so a head needs only this many samples for each class, or in all.
 _SAMPLES_A_CLASS, _FEWEST_SAMPLES = 40, 1000
@@ -99,6 +100,7 @@ def fitted_to_classes(qnn: QuantizedNetwork, split: Split, progress: bool) -> Qu
         qnn.class_names = split.classes if shape == (1, len(split.classes)) else None
     if qnn.class_names == split.classes:
         return qnn
+    qnn, prune_alike = unpruned_copy(qnn)
     *layers, last = qnn.own_layers
     if qnn.signature.outputs != [last.name]:
         raise ValueError("a QNN with several results cannot get a new head; train it in Python")
@@ -118,10 +120,11 @@ def fitted_to_classes(qnn: QuantizedNetwork, split: Split, progress: bool) -> Qu
     if head.scaled_input:
         head.input_gains.copy_(old.input_gains)  # type: ignore[arg-type]
     fit_head(head, features, labels)
-    network = QuantizedNetwork([*layers, Layer(name, head, (layers[-1].name,))])
+    layers.append(Layer(name, head, (layers[-1].name,)))
+    network = QuantizedNetwork(layers, signature=dataclasses.replace(qnn.signature, returns=name))
     carry_over(qnn, network)
     network.class_names = split.classes
-    return network.to(device_of(qnn)).eval()
+    return prune_alike(network.to(device_of(qnn)).eval())
 
 
 @torch.no_grad()

@@ -179,3 +179,16 @@ def test_a_sparsity_out_of_reach_says_what_was_reached():
 def test_a_sparsity_that_ruins_the_model_warns():
     with pytest.warns(UserWarning, match="sparsity=0"):
         made("mlp", sparsity=0.97)
+
+
+@pytest.mark.filterwarnings("ignore:quantize lost much")
+def test_tokens_behind_a_models_own_staircase_can_be_made_sparse():
+    class Rounding(nn.Module):
+        def forward(self, x):
+            return (4 * x).round().clamp(-8, 8) / 4
+
+    model = nn.Sequential(nn.Linear(6, 16), Rounding(), nn.Linear(16, 32))
+    x = torch.randn(64, 5, 6)
+    total = energy.estimate(freeze(quantize(model, [x], 31, sparsity=0.5)), [x]).total
+    # All its channels share one dead zone, so it overshoots.
+    assert 0.3 < total.operations["synaptic"] / total.dense_macs < 0.51

@@ -7,14 +7,18 @@ from torch import nn
 
 from lapis_snn import energy, load, save
 from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
+from lapis_snn.converters.passes.count_silence import Traffic
 from lapis_snn.datasets import load_split
+from lapis_snn.nn import Quantizer
 from lapis_snn.training import Recipe, distill, train
 from lapis_snn.training.checkpoints import Run
 from lapis_snn.training.distillation import shorten_window
 from lapis_snn.training.evaluation import take
+from lapis_snn.training.heads import fitted_to_classes
 from lapis_snn.training.optimizers import make_optimizers, update
 from lapis_snn.training.student import Student
-from tests.core.networks import small_vit
+from lapis_snn.uncert import apply_uncert, find_handle
+from tests.core.networks import ClassTokenTransformer, small_vit
 from tests.support import outputs
 
 
@@ -89,6 +93,49 @@ def test_without_a_sparsity_training_keeps_what_the_qnn_has(model, x):
     qnn = quantize(model, [x], 63, sparsity=0.6)
     trained = distill(qnn, model, x.split(32), windows=(63, 15), learning_rate=0.05)
     assert share_of_additions(trained, x) == pytest.approx(share_of_additions(qnn, x), abs=0.03)
+
+
+def test_a_lapis_vit_that_was_trained_sparse_is_saved_and_loaded_whole(tmp_path):
+    digits = take(load_split("digits", train=True), 32)
+    images = torch.stack([image for image, _ in digits])
+    vit, new = (small_vit(image_size=(8, 8), channels=1, classes=10, blocks=1) for _ in range(2))
+    train(vit, digits, Recipe(epochs=1, sparsity=0.4))
+    assert any(x.any() for name, x in vit.named_buffers() if name.endswith("dead_zone"))
+    save(vit, tmp_path / "vit")
+    new.load_state_dict(vit.state_dict())
+    for other in load(tmp_path / "vit"), new.eval():
+        assert torch.equal(other(images), vit(images))
+
+
+def test_a_state_dict_brings_its_dead_zones_and_spared_tokens():
+    sparse, plain = Quantizer(7, channels=(2,)), Quantizer(7, channels=(2,))
+    sparse.set_grid(torch.ones(2), torch.zeros(2))
+    sparse.set_dead_zone(torch.tensor([1, 3]), spared_tokens=1)
+    plain.load_state_dict(sparse.state_dict())
+    assert plain(torch.full((1, 2, 2), 2.0)).tolist() == [[[2, 2], [2, 0]]]
+
+
+def test_a_new_head_keeps_the_token_reduction():
+    digits = take(load_split("digits", train=True), 32)
+    images = torch.stack([image for image, _ in digits])
+    qnn = quantize(small_vit(image_size=(8, 8), channels=1, classes=4, blocks=1), [images], 15)
+    blocks = apply_uncert(qnn, keep=0.5).blocks
+    fitted = fitted_to_classes(qnn, digits, progress=False)
+    assert fitted(images).shape == (32, 10)
+    assert (find_handle(fitted).keep, find_handle(fitted).blocks) == (0.5, blocks)
+
+
+@pytest.mark.filterwarnings("ignore:this model's head has only ever read")
+@pytest.mark.parametrize("mode", ["prune", "merge"])
+def test_a_qnn_with_fewer_tokens_distils_to_a_sparsity_and_a_shorter_window(mode, tmp_path):
+    model, x = ClassTokenTransformer().eval(), torch.randn(32, 9, 6)
+    apply_uncert(qnn := quantize(model, [x], 31, input_window=31), keep=0.6, mode=mode)
+    trained = distill(qnn, model, [x], windows=[7], sparsity=0.5)
+    save(trained, tmp_path / "qnn")
+    assert torch.equal(load(tmp_path / "qnn")(x), trained(x))
+    find_handle(trained).remove()
+    with torch.no_grad():
+        assert 0.5 <= Traffic(trained, x).sparsity < 0.52
 
 
 def test_a_sparse_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn import graph
+from lapis_snn.functional.coding import Coding
 from lapis_snn.graph.node import Node
 from lapis_snn.hosts.running import isolated_eval
 from lapis_snn.nn import Quantizer
@@ -188,7 +189,7 @@ class QnnScoring(Scoring):
         return node.inputs[0], operation(node)
 
     def _score(self, inputs: tuple[Any, ...], head: Any, quantizer: Any, fields: Any) -> str:
-        fields |= quantizer.coding._asdict() | {"head": head, "quantizer": quantizer}
+        fields |= {"head": head, "quantizer": quantizer}
         return self.builder.add(_QnnScore, "score", *inputs, **fields)
 
     def _affinities(self) -> str:
@@ -205,6 +206,11 @@ class _QnnScore(graph.Score, saved=False):
 
     head: Any
     quantizer: Quantizer
+
+    @property
+    def coding(self) -> Coding:
+        """The quantiser's of now, since `distill` may shorten its window."""
+        return self.quantizer.coding
 
     def on_codes(self, codes: Tensor, *others: Tensor) -> Tensor:
         worth = {"scale": self.quantizer.grid[0], "centre": self.quantizer.centre}
