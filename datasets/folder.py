@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,18 +22,20 @@ from lapis_snn.datasets.digests import file_digest, values_digest
 from lapis_snn.datasets.folder_layout import IMAGES, Parts, Sample, files_below, find_parts
 from lapis_snn.datasets.images import (
     COVERING,
+    HEADERS_READ,
     Framing,
     check_image_shape,
     common_whites,
     read_pixels,
+    sole_white,
     stored_shape,
 )
+from lapis_snn.datasets.preprocessing import Preprocessed, Preprocessing
 from lapis_snn.datasets.split import InMemoryImages, SampleFiles, Shape, Split
 
 logger = logging.getLogger(__name__)
 
 LARGEST_DEFAULT_SIDE = 224
-HEADERS_READ = 256
 IN_MEMORY_BYTES = 512 * 2**20
 
 
@@ -74,9 +77,10 @@ def load_folder(
     size: tuple[int, int] | None,
     channels: int | None,
     layout: str,
-    framing: Framing = COVERING,
+    kept: Preprocessing | None,
 ) -> Split:
-    """Read the training part, the test part, or with None both."""
+    """Read the training part, the test part, or with None both. ``kept`` is a model's own."""
+    framing, white = (kept.framing, kept.white) if kept else (COVERING, None)
     parts = find_parts(root, layout, IMAGES)
     classes, paths, labels = labelled_files(parts, train, root)
 
@@ -86,7 +90,7 @@ def load_folder(
         if size is None or channels is None:
             usual = _usual_shape(examples)
             size, channels = size or usual[1:], channels or usual[0]
-        whites = common_whites(examples)
+        whites = common_whites([path for path, _ in known], white)
     shape = check_image_shape((channels, *size))
     split: Split = ImageFiles(classes, labels, paths, shape, whites, framing)
     if len(paths) * math.prod(shape) <= IN_MEMORY_BYTES:
@@ -97,7 +101,11 @@ def load_folder(
             for row, image in enumerate(read_each(paths, read, "Images", torch.get_num_threads())):
                 pixels[row] = image
         split = InMemoryImages(classes, labels, pixels, paths=paths)
-    split.drawn = parts.drawn
+    split.drawn, white = parts.drawn, sole_white(whites)
+    if kept:
+        return Preprocessed(split, replace(kept, white=white))
+    if white:
+        split.preprocessing = Preprocessing(shape, (0,) * channels, (1,) * channels, white=white)
     return split
 
 

@@ -1,5 +1,6 @@
 """Ordinary image files, read as a viewer shows them."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from lapis_snn.datasets.split import Shape
 LARGEST_JPEG = 2**28
 # Cameras put 8 or 12 bits into wider integers, and the file does not say so.
 _WHITES = (255, 4095, 65_535)
+_DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N")
+HEADERS_READ = 256
 
 
 class Framing(NamedTuple):
@@ -111,15 +114,22 @@ def stored_shape(path: Path, upright_up_to: int) -> Shape:
         return 1 if grey else 3, image.height, image.width
 
 
-def common_whites(paths: Sequence[Path]) -> dict[str, int]:
+def common_whites(paths: Sequence[Path], white: int | None = None) -> dict[str, int]:
     """For each mode of deep integers, the value that stands for white in all of these images.
 
-    One for a whole set, so that a dark image stays darker than the others.
+    One for a whole set, so that a dark image stays darker than the others. A model's own
+    ``white`` settles it.
     """
+    if white:
+        return dict.fromkeys(_DEEP_MODES, white)
     brightest: dict[str, tuple[int, Path]] = {}
     deep_colour: list[tuple[int, Path]] = []
-    for path in paths:
-        with _opened(path) as image:
+    stride = math.ceil(len(paths) / HEADERS_READ)
+    for at in sorted(range(len(paths)), key=lambda at: at % stride):
+        # Beyond a sample, look on only while a brighter image could change the answer.
+        if at % stride and all(_white_for(x) == _WHITES[-1] for x, _ in brightest.values()):
+            break
+        with _opened(path := paths[at]) as image:
             if image.mode[0] == "I":
                 found = int(np.asarray(image).max()), path
                 brightest[image.mode] = max(found, brightest.get(image.mode, found))
@@ -140,6 +150,11 @@ def common_whites(paths: Sequence[Path]) -> dict[str, int]:
             stacklevel=3,
         )
     return {mode: _white_for(value) for mode, (value, _) in brightest.items()}
+
+
+def sole_white(whites: Mapping[str, int]) -> int | None:
+    """What a model keeps of `common_whites`: nothing if its images were of several depths."""
+    return max(whites.values()) if len(set(whites.values())) == 1 else None
 
 
 def _white_for(brightest: int) -> int:
@@ -185,9 +200,12 @@ def _eight_bits(image: Image.Image, whites: Mapping[str, int]) -> Image.Image:
     if image.mode[0] not in "IF":
         return image
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else _white_for(max(whites.get(image.mode, 0), values.max()))
+    white = 1 if image.mode == "F" else whites.get(image.mode) or _white_for(values.max())
     if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values span {values.min()}..{values.max()}, outside 0..{white}")
+        raise ValueError(
+            f"its values span {values.min()}..{values.max()}, outside 0..{white}, which stand for "
+            "black and white in its format, or in the training images"
+        )
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
 
 

@@ -12,7 +12,6 @@ from lapis_snn.datasets.events.frames_split import EVENT_SETS, Request, load_eve
 from lapis_snn.datasets.events.own_recordings import load_recordings
 from lapis_snn.datasets.folder import load_folder
 from lapis_snn.datasets.folder_layout import LAYOUTS
-from lapis_snn.datasets.images import COVERING
 from lapis_snn.datasets.preprocessing import Preprocessed, Preprocessing
 from lapis_snn.datasets.split import Split
 
@@ -89,19 +88,19 @@ def load_split(
     if kept:
         time_unit, camera = time_unit or kept.time_unit, camera or kept.camera
     request = Request(encoding, frames, window, size, sensor_size, time_unit, camera, kept)
+    of_images = preprocessing if isinstance(preprocessing, Preprocessing) else None
+    if name == "folder":
+        return load_folder(_existing(name, root), train, size, channels, layout, of_images)
     if name == "digits":
         split = load_digits(train)
-    elif name == "folder":
-        framing = preprocessing.framing if isinstance(preprocessing, Preprocessing) else COVERING
-        split = load_folder(_existing(name, root), train, size, channels, layout, framing)
     elif name == "recordings":
         split = load_recordings(_existing(name, root), train, layout, request)
     elif name in EVENT_SETS:
         split = load_event_set(EVENT_SETS[name], _existing(name, root), train, request)
     else:
         split = load_cifar(name, _existing(name, root), train)
-    if isinstance(preprocessing, Preprocessing):
-        return Preprocessed(split, preprocessing)
+    if of_images:
+        return Preprocessed(split, of_images)
     wanted = (channels or split.shape[0], *(size or split.shape[1:]))
     if wanted != split.shape:
         raise ValueError(

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lapis_snn.common.counts import check_count
 from lapis_snn.common.files import PathLike, as_path
 from lapis_snn.datasets.images import Framing, check_image_shape, common_whites, read_pixels
 from lapis_snn.datasets.split import Identity, Shape, Split
@@ -26,6 +27,8 @@ class Preprocessing:
         contain: Whether an image of other proportions gets a margin, and is not cut.
         fill: The colour of a margin, as a byte for each channel. By default it is black.
         bgr: Whether blue comes first, in the input and in ``mean`` and ``std``.
+        white: What stands for white in grey images of more than 8 bits, such as 4095. Training
+            sets it. Without it, the images' own values tell.
     """
 
     shape: Shape
@@ -37,6 +40,7 @@ class Preprocessing:
     contain: bool = False
     fill: tuple[int, ...] = ()
     bgr: bool = False
+    white: int | None = None
 
     def __post_init__(self) -> None:
         channels = check_image_shape(self.shape)[0]
@@ -44,6 +48,8 @@ class Preprocessing:
             raise ValueError(f"mean and std need {channels} numbers, std positive ones; got {self}")
         if len(self.fill) not in (0, channels):
             raise ValueError(f"fill needs {channels} bytes, or none; got {self}")
+        if self.white is not None:
+            object.__setattr__(self, "white", check_count("white", self.white))
         self.framing.check()
 
     @property
@@ -52,7 +58,7 @@ class Preprocessing:
 
     def __call__(self, path: PathLike) -> Tensor:
         path = as_path(path)
-        pixels = read_pixels(path, self.shape, common_whites([path]), self.framing)
+        pixels = read_pixels(path, self.shape, common_whites([path], self.white), self.framing)
         return self.normalize(torch.from_numpy(pixels) / 255)
 
     def of_image(self, image: Image.Image) -> Tensor:

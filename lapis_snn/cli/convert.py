@@ -31,6 +31,7 @@ from lapis_snn.converters.passes.dead_zones import check_sparsity
 from lapis_snn.converters.passes.report_loss import better_settings, either, unreported
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
+from lapis_snn.datasets.images import common_whites, sole_white
 from lapis_snn.functional.attention import NORMALIZATIONS
 from lapis_snn.functional.coding import MAX_SIGNED_WINDOW, MAX_WINDOW, check_window
 from lapis_snn.graph import IntegerNetwork
@@ -183,6 +184,7 @@ def _from_pretrained(
     calibrating = [rest[at] for at in spread(len(rest), _MOST_CALIBRATING)]
 
     model: Any = load_pretrained(args.model).to(args.device)
+    model.preprocessing = replace(model.preprocessing, white=sole_white(common_whites(paths)))
     unseen = [model.preprocessing(paths[at])[None] for at in sorted(held_out)]
     if args.data:
         # Data that does not fit is refused before the long work.

@@ -55,6 +55,14 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         help="a folder's subfolders are its classes: test on a fifth (classes), on all (test), "
         "or on the fifth that earlier releases held out (every-fifth)",
     )
+    add_recording_arguments(parser)
+    parser.add_argument("--limit", type=positive, metavar="N", help="use only N samples")
+    parser.add_argument(
+        "--workers", type=whole, default=0, metavar="N", help="processes that load samples"
+    )
+
+
+def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time-unit", choices=NANOSECONDS, help="of recordings that name none")
     parser.add_argument("--camera", metavar="NAME", help="in recordings of several, such as left")
     parser.add_argument(
@@ -63,20 +71,15 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = True
         metavar="WxH",
         help="of recordings (default: the model's, or the smallest that holds all events)",
     )
-    parser.add_argument("--limit", type=positive, metavar="N", help="use only N samples")
-    parser.add_argument(
-        "--workers", type=whole, default=0, metavar="N", help="processes that load samples"
-    )
 
 
 def folder_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load_split` that say how to read a user's own folder."""
-    return {
-        "layout": args.layout,
-        "time_unit": args.time_unit,
-        "camera": args.camera,
-        "sensor_size": args.sensor,
-    }
+    return {"layout": args.layout} | recording_options(args)
+
+
+def recording_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"time_unit": args.time_unit, "camera": args.camera, "sensor_size": args.sensor}
 
 
 def whole(text: str) -> int:

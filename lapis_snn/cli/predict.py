@@ -2,6 +2,9 @@
 
 import argparse
 import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -9,9 +12,11 @@ from lapis_snn import load, plot
 from lapis_snn.cli.input_range import check_samples
 from lapis_snn.cli.options import (
     Result,
+    add_recording_arguments,
     check_output,
     image_shape,
     on_device,
+    recording_options,
 )
 from lapis_snn.common.text import printable
 from lapis_snn.converters.freeze import as_frozen
@@ -29,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the first image's spikes and attention"
     )
+    add_recording_arguments(parser)
 
 
 @torch.no_grad()
@@ -36,9 +42,8 @@ def run(args: argparse.Namespace) -> Result:
     if args.plot:
         check_output(str(plot.check_picture_path(args.plot)), args.model, *args.images)
     model = on_device(load(args.model), args.device)
-    shape, names = image_shape(model), getattr(model, "class_names", None)
+    read, names = _reader(model, args), getattr(model, "class_names", None)
     kind = "events" if isinstance(model.preprocessing, EventPreprocessing) else "images"
-    read = getattr(model, "preprocessing", None) or functools.partial(read_image, shape=shape)
     predictions = []
     for image in progress_bar(args.images, "predict"):
         check_samples(model, x := read(image)[None], kind)
@@ -62,3 +67,19 @@ def run(args: argparse.Namespace) -> Result:
         plot.write(plot.spikes_and_attention(snn, read(args.images[0])), args.plot)
     lines = [printable(f"{x['image']}: {x['class']} ({x['probability']:.0%})") for x in predictions]
     return Result({"predictions": predictions}, "\n".join(lines))
+
+
+def _reader(model: Any, args: argparse.Namespace) -> Callable[[str], torch.Tensor]:
+    shape = image_shape(model)
+    given = {name: value for name, value in recording_options(args).items() if value}
+    if isinstance(model.preprocessing, EventPreprocessing):
+        return replace(model.preprocessing, **given)
+    # Two channels a frame.
+    if shape[0] % 2 == 0:
+        raise ValueError(
+            f"{args.model} does not say how a recording becomes its input; save it again with "
+            "preprocessing=EventPreprocessing(...), or score a folder with evaluate"
+        )
+    if given:
+        raise ValueError("--time-unit, --camera and --sensor are for a model of recordings")
+    return model.preprocessing or functools.partial(read_image, shape=shape)
