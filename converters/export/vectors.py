@@ -15,6 +15,7 @@ from lapis_snn.converters.export.hex_files import check_folder, write_hex_files
 from lapis_snn.graph import NODE_TYPES, SpikingNetwork
 from lapis_snn.graph.nodes.linear import by_step
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.ops.integer.reference import as_threshold
 from lapis_snn.ops.spiking import reference
 
 FORMAT_VERSION = 2
@@ -110,9 +111,22 @@ class _Watched(ModuleType):
     def __getattr__(self, name: str) -> Any:
         return getattr(reference, name)
 
-    def fire(self, membrane: Tensor, threshold: Tensor, *coding: int) -> Tensor:
-        self.seen = {"held": membrane.long(), "fall": threshold.long().expand_as(membrane)}
-        return torch.zeros_like(membrane, dtype=torch.uint8)
+    def fire(
+        self,
+        membrane: Tensor,
+        threshold: Tensor,
+        window: int,
+        signed: bool = False,
+        head_start: Tensor | int = 0,
+    ) -> Tensor:
+        held = membrane.long() + head_start
+        self.seen = {"held": held, "fall": threshold.long().expand_as(held)}
+        return torch.zeros_like(held, dtype=torch.uint8)
+
+    def fire_on_quotients(
+        self, x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int, signed: bool
+    ) -> Tensor:
+        return self.fire(*as_threshold(x, divisor, gain, offset), window, signed)
 
     def fire_on_ladders(
         self, membrane: Tensor, upper: Tensor, lower: Tensor, *signed: bool
