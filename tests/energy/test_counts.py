@@ -35,9 +35,10 @@ def test_counts_equal_those_worked_out_on_paper(small):
     report = energy.estimate(small, [torch.tensor([[2.0, 1, 0], [0, 0, 3]])])
     assert {name: layer.operations for name, layer in report.layers.items()} == {
         "0": {"multiplication": 3},
-        # 1.5 spikes reach 2 neurons; each adds its current 3 times and its bias once. Its unit,
-        # 1/127, is shifted to 1/508, the first below the 1/256 that window 3 asks for.
-        "1": {"synaptic": 1.5 * 2, "membrane": 2 * (3 + 1), "shift": 2},
+        # The three inputs have 2, 1 and 0 synapses, since a weight of 0 is none. Each neuron adds
+        # its current 3 times and its bias once. Its unit, 1/127, is shifted to 1/508, the first
+        # below the 1/256 that window 3 asks for.
+        "1": {"synaptic": (2 + 1 + 0) / 2, "membrane": 2 * (3 + 1), "shift": 2},
         # Each of 3 steps compares 2 neurons with one level, and lowers that level.
         "2": {"comparison": 3 * (2 + 1)},
         "3": {"synaptic": 0.5 * 1, "membrane": 1 * (3 + 1)},
@@ -51,19 +52,19 @@ def test_counts_equal_those_worked_out_on_paper(small):
 def test_additions_are_priced_at_the_width_of_their_accumulators(small):
     layer = energy.estimate(small, [torch.tensor([[2.0, 1, 0]])], prices=BY_BITS).layers["1"]
     # Signed, the current (127 + 127) takes 9 bits, the membrane (3 * 254) 11, and 4 times it 13.
-    expected = {"synaptic": 4 * 9, "membrane": 2 * 3 * 11 + 2 * 13, "shift": 2 * 13}
+    expected = {"synaptic": 3 * 9, "membrane": 2 * 3 * 11 + 2 * 13, "shift": 2 * 13}
     assert layer.picojoules_by_kind == pytest.approx(expected)
     assert layer.dense_picojoules["int8"] == pytest.approx(6 * (1000 + 11))
-    assert layer.dense_picojoules["int8_skipping_zeros"] == pytest.approx(4 * (1000 + 11))
+    assert layer.dense_picojoules["int8_skipping_zeros"] == pytest.approx(3 * (1000 + 11))
 
 
 def test_the_named_tables_hold_the_45_nm_prices(small):
     table = energy.PRICES["45nm"]
     assert [table.of("add", 8), table.of("add", 32), table.of("multiply", 8)] == [0.03, 0.1, 0.2]
     layer = energy.estimate(small, [torch.tensor([[2.0, 1, 0]])], prices="45nm-float").layers["1"]
-    assert layer.picojoules == pytest.approx(0.9 * (4 + 8 + 2))
+    assert layer.picojoules == pytest.approx(0.9 * (3 + 8 + 2))
     assert layer.dense_picojoules["float32"] == pytest.approx(4.6 * 6)
-    assert layer.dense_picojoules["float32_skipping_zeros"] == pytest.approx(4.6 * 4)
+    assert layer.dense_picojoules["float32_skipping_zeros"] == pytest.approx(4.6 * 3)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -76,7 +77,8 @@ def test_the_dense_count_agrees_with_torchs_flop_counter(seed):
     assert 2 * report.total.dense_macs == counter.get_total_flops()
 
 
-def test_synaptic_counts_follow_the_recorded_spikes_through_padding_groups_and_pools():
+@pytest.mark.parametrize("signed", [False, True])
+def test_synaptic_counts_follow_the_recorded_spikes_through_padding_groups_and_pools(signed):
     model = nn.Sequential(
         nn.Conv2d(4, 6, 3, stride=2, padding=2, dilation=2, groups=2),
         nn.ReLU(),
@@ -85,16 +87,18 @@ def test_synaptic_counts_follow_the_recorded_spikes_through_padding_groups_and_p
         nn.Linear(6 * 4 * 4, 7),
     )
     batch = torch.randn(5, 4, 9, 9)
-    snn = to_snn(freeze(quantize(model, [batch], 15, input_window=15)))
-    fired = {name: spikes.sum(0) for name, spikes in snn.record(batch).items()}
+    snn = to_snn(freeze(quantize(model, [batch], 15, input_window=15, signed=signed)))
+    fired = {name: spikes.abs().sum(0) for name, spikes in snn.record(batch).items()}
     layers = energy.estimate(snn, batch.split(2)).layers
 
-    # The input is signed, so its padding is a spike too.
-    padded = F.pad(fired["input"], [2] * 4, value=1)
-    arrivals = F.conv2d(padded, torch.ones(6, 2, 3, 3), stride=2, dilation=2, groups=2)
+    # The input has negative values, so in unsigned codes its padding is a spike too.
+    padded = F.pad(fired["input"], [2] * 4, value=0 if signed else 1)
+    synapses = {name: (snn[name].weight != 0).float() for name in ("0", "4")}
+    arrivals = F.conv2d(padded, synapses["0"], stride=2, dilation=2, groups=2)
     assert layers["0"].operations["synaptic"] == pytest.approx(arrivals.sum().item() / 5)
     pooled = F.avg_pool2d(fired["1"], 2, 1, divisor_override=1)
-    assert layers["4"].operations["synaptic"] == pytest.approx(7 * pooled.sum().item() / 5)
+    arrivals = F.linear(pooled.flatten(1), synapses["4"])
+    assert layers["4"].operations["synaptic"] == pytest.approx(arrivals.sum().item() / 5)
     assert layers["1"].spikes_per_neuron == pytest.approx(fired["1"].mean().item())
 
 
@@ -120,7 +124,7 @@ def test_the_attention_path_stands_against_dot_product_attention():
 
 def test_an_assumed_rate_scales_the_synapses(small):
     report = energy.estimate(small, firing_rate=0.25)
-    assert report.total.operations["synaptic"] == 0.25 * (3 * 2 + 2 * 1)
+    assert report.total.operations["synaptic"] == 0.25 * (3 + 2)
     assert "assumed" in str(report)
 
 
