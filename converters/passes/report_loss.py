@@ -18,6 +18,7 @@ from lapis_snn.functional.coding import MAX_WINDOW
 from lapis_snn.nn import InputQuantizer, Quantizer
 from lapis_snn.nn.converted_attention import DistanceAttention
 from lapis_snn.nn.network import QuantizedNetwork
+from lapis_snn.nn.staircase import Staircase
 
 logger = logging.getLogger(__name__)
 
@@ -89,4 +90,6 @@ def _inputs(qnn: QuantizedNetwork) -> list[str]:
 
 def _is_short(layer: nn.Module) -> bool:
     """Whether it is a layer of neurons that a longer window would give more levels."""
+    if isinstance(layer, Staircase):
+        return False
     return isinstance(layer, Quantizer) and layer.coding.top < MAX_WINDOW - 1

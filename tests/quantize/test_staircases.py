@@ -88,6 +88,11 @@ def test_a_staircase_keeps_its_levels_however_it_is_written(name, as_module):
     assert (integer_net(x) - model(x)).norm() < 0.12 * (model(x) - model(x).mean(0)).norm()
 
 
+def test_no_other_window_is_advised_for_a_staircase_which_would_keep_its_own(caplog):
+    quantize(Inline(STAIRCASES["qcfs"][0]), [torch.randn(512, 8)])
+    assert "Try distill;" in caplog.text
+
+
 @torch.no_grad()
 def test_a_relu_before_it_needs_no_neurons():
     model = Inline(nn.Sequential(nn.ReLU(), Apply(STAIRCASES["qcfs"][0])))
