@@ -135,7 +135,7 @@ def _fit_distances(
             tokens = whitened[0][chosen][:, :, rows], whitened[1][chosen]
             q_codes, k_codes = (
                 codes.codes((x @ m).repeat(1, 1, 1, layer.copies) + shift)
-                for x, m, shift in zip(tokens, maps, (shifts, 0), strict=True)
+                for x, m, shift in zip(tokens, maps, (shifts, shifts.new_zeros(())), strict=True)
             )
             added = (
                 None

@@ -69,7 +69,7 @@ def climb(builder: Builder, name: str, layer: Any, x: Membrane) -> Codes:
         (levels_of(layer, x.shape) - compact(x.bias)[..., None]) / held.weight[..., None]
     ).ceil()
     upper = upper.clamp(-held.node.bound, held.node.bound + 1).long()
-    fields = firing_of(layer, x.shape) | {"upper": upper, "lower": upper[..., :0].clone()}
+    fields: Any = firing_of(layer, x.shape) | {"upper": upper, "lower": upper[..., :0].clone()}
     node = builder.add(graph.Ladder, name, [held.node], "spikes", x.shape, **fields)
     return codes_of(node, layer)
 

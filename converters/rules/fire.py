@@ -56,7 +56,7 @@ def _clamp(node: Node, input: Node, min: float | None = None, max: float | None 
 @lowers({InputQuantizer: "shape window channels signed spared_tokens"})
 def _encode(builder: Builder, name: str, layer: InputQuantizer) -> Codes:
     scale, zero_point = (torch.as_tensor(x).tolist() for x in layer.grid)
-    fields = firing_of(layer, layer.shape) | {"step": scale, "zero_point": zero_point}
+    fields: Any = firing_of(layer, layer.shape) | {"step": scale, "zero_point": zero_point}
     return codes_of(builder.add(graph.Encode, name, [], "spikes", layer.shape, **fields), layer)
 
 

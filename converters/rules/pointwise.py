@@ -132,7 +132,7 @@ def _pointwise(builder: Builder, name: str, layer: Pointwise, x: Signal) -> Pend
         held = as_membrane(name, x).settle(builder, coarsest)
         levels = levels_of(quantizer, x.shape)
         upper, lower = _ladders(layer, levels, held.weight[..., None], held.node.bound)
-        fields = firing_of(quantizer, x.shape) | {"upper": upper, "lower": lower}
+        fields: Any = firing_of(quantizer, x.shape) | {"upper": upper, "lower": lower}
         node = builder.add(graph.Ladder, neurons, [held.node], "spikes", x.shape, **fields)
         return codes_of(node, quantizer)
 

@@ -186,7 +186,7 @@ def _list(times: ndarray, window: int, lines: int, events: ndarray) -> np.intp:
 
 
 @step
-def _slot(time: int, lines: int, slots: int) -> np.intp:
+def _slot(time: Any, lines: int, slots: int) -> np.intp:
     """``lines * step``, and one more for the OFF line."""
     time = np.intp(time)
     return min(lines * time, 2 * (slots - time) + 1) if lines == 2 else time
@@ -216,7 +216,7 @@ def _run_in_order(
 ) -> None:
     pairs = odd_current = _no_current(like)
     even = odd = _no_membrane(like)
-    begin, off = np.uintp(0), 0
+    begin, off = np.uintp(0), np.intp(0)
     for slot in range(0, len(ends), lines):
         end = np.uintp(ends[slot])
         while begin < end:
