@@ -13,6 +13,7 @@ from lapis_snn.graph import IntegerNetwork
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
+from lapis_snn.nn.synapses import largest_weight
 
 _VALUES_CHECKED, _MOST_SAMPLES, _TRACED_SAMPLES = 2**16, 16, 4
 # Inside attention or a model's own forward, a rounding that tips cannot be told from an error.
@@ -20,21 +21,21 @@ _LARGEST_ERROR, _LARGEST_WITH_TIPS = 0.02, 0.25
 
 
 def check_trace(model: nn.Module, traced: QuantizedNetwork) -> None:
-    """Warn if a QNN's own forward does what its trace does not, as a write through a view is."""
+    """Refuse a QNN whose own forward does more than its trace, such as a write through a view."""
     x = traced.example(_TRACED_SAMPLES)[""]
     for found, expected in zip(tensors_in(traced(x)), tensors_in(model(x.clone())), strict=True):
         deviation = Deviation()
         deviation.add(expected, found)
         if deviation.error([]) > _LARGEST_WITH_TIPS:
-            warnings.warn(f"freeze departs from the QNN: {unlike_its_trace(model)}", stacklevel=4)
-            return
+            raise unlike_its_trace(model)
 
 
 def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
-    """Warn of each layer of neurons, and each result, that departs from the QNN's.
+    """Refuse a network in which a layer of neurons, or a result, departs from the QNN's.
 
     One rounding that tips would tip more in every later layer. So each layer of the QNN is fed
-    the frozen network's codes, and answers only for its own error, beyond one code.
+    the frozen network's codes, and answers only for its own error, beyond one code. What a
+    rounding may explain, inside attention or of few weight bits, gets only a warning.
     """
     widest = max(node.neurons for node in frozen)
     x = qnn.example(max(1, min(_MOST_SAMPLES, _VALUES_CHECKED // widest)))
@@ -47,13 +48,18 @@ def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
         elif node.grid is not None and node.name not in early:
             codes[node.name] = value
     behind_attention: set[str] = set()
-    departures: dict[str, float] = {}
+    departures: list[str] = []
+    doubts: list[str] = []
+    # Weights that join a sum may be rounded a second time.
+    one_level = 1 / largest_weight(min(getattr(x, "weight_bits", 8) for x in qnn.modules()))
 
     def judge(name: str, found: Tensor, value: Tensor, slack: Tensor | int) -> None:
         excess = ((found - value).abs() - slack).clamp(min=0)
         error = (excess.norm() / torch.maximum(found.norm(), value.norm())).item()
-        if error > (_LARGEST_WITH_TIPS if name in behind_attention else _LARGEST_ERROR):
-            departures[name] = error
+        may_tip = name in behind_attention
+        if error > (_LARGEST_WITH_TIPS if may_tip else _LARGEST_ERROR):
+            is_rounding = may_tip or error <= one_level
+            (doubts if is_rounding else departures).append(f"{error:.0%} in {printable(name)}")
 
     def follow(layer: Layer, value: Tensor) -> Tensor:
         name, module, inputs = layer
@@ -72,9 +78,13 @@ def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
     with qnn.hooked(follow):
         qnn(x)
     if departures:
-        listed = ", ".join(f"{x:.0%} in {printable(name)}" for name, x in departures.items())
+        raise ValueError(
+            f"the integer network would depart from the QNN, by {', '.join(departures)}; give the "
+            "layers before that more weight bits, or replace their activation"
+        )
+    if doubts:
         warnings.warn(
-            f"freeze departs from the QNN, by {listed}. Give the layers before that more weight "
-            "bits, or replace their activation; compare shows what it costs on your data",
+            f"freeze departs from the QNN, by {', '.join(doubts)}, as attention or few weight "
+            "bits may round otherwise; compare shows what it costs on your data",
             stacklevel=4,
         )

@@ -41,8 +41,8 @@ def freeze(
     """Fold batch norm away, and turn a QNN into integer weights, thresholds and tables.
 
     The QNN is left as it is, and is read as in evaluation mode. The result is on the CPU.
-    If `apply_uncert` is on the QNN, the result prunes alike. A warning names each layer that
-    departs from the QNN on a random sample.
+    If `apply_uncert` is on the QNN, the result prunes alike. It is checked against the QNN on
+    random samples, and refused if a layer departs from it.
 
     Args:
         qnn: A `lapis_vit`, a result of `quantize`, or a model made of our layers that begins
@@ -75,11 +75,12 @@ def freeze(
         _set_weight_bits(network.layers, weight_bits)
         if input_shape is not None:
             network = resized(network, input_shape)
-        if target is None:
-            frozen = lower(network, Builder())
-            check_frozen(network, frozen)
-        else:
-            frozen = rescaled_for_loihi(lower(with_stream_neurons(network), Builder()))
+        if target:
+            network = with_stream_neurons(network)
+        frozen = lower(network, Builder())
+        check_frozen(network, frozen)
+        if target:
+            frozen = rescaled_for_loihi(frozen)
         carry_over(qnn, frozen)
     if input_shape is not None and frozen.preprocessing is not None:
         frozen.preprocessing = dataclasses.replace(frozen.preprocessing, shape=frozen.input_shape)

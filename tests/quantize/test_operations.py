@@ -222,13 +222,14 @@ def test_a_last_softmax_is_applied_to_the_logits(last, tmp_path):
     assert torch.equal(host(x[:1].expand(host.steps, -1, -1, -1, -1)).sum(0), snn(x[:1]))
 
 
-def test_freeze_names_a_layer_whose_integers_depart_from_the_qnn():
+@pytest.mark.parametrize("target", [None, "loihi"])
+def test_freeze_refuses_a_layer_whose_integers_depart_from_the_qnn(target):
     model = nn.Sequential(nn.Linear(4, 8), nn.Softplus(), nn.Linear(8, 2))
     qnn = quantize(model, [2 * torch.randn(64, 4)], 255)
     # As a file from before such a softplus was refused may hold it.
     qnn["1"].arguments = (1.0, 1.0)
-    with pytest.warns(UserWarning, match=r"departs from the QNN, by \d+% in 1\.codes\. "):
-        freeze(qnn)
+    with pytest.raises(ValueError, match=r"depart from the QNN, by \d+% in 1\.codes; "):
+        freeze(qnn, target=target)
 
 
 def test_freeze_holds_a_qnn_to_its_own_forward():
@@ -243,5 +244,5 @@ def test_freeze_holds_a_qnn_to_its_own_forward():
     expected = qnn.conv(x) / 9
     assert relative_error(freeze(qnn, input_shape=(2, 9))(x), expected) < 0.01
     qnn.clips, qnn.conv.bias.data[0] = True, -3
-    with pytest.warns(UserWarning, match="freeze departs.*in-place writes"):
+    with pytest.raises(ValueError, match=r"its trace does.*in-place writes"):
         freeze(qnn)
