@@ -11,12 +11,18 @@ from torch import Tensor, nn
 from lapis_snn.converters.lowering.terms import FEWEST_BITS_FOR_A_SHIFT, compact
 from lapis_snn.converters.rules import RULES
 from lapis_snn.converters.rules.rule import STREAM, WITH_ZERO, Form, Need, Shape, Spikes
+from lapis_snn.converters.rules.softmax import SoftmaxAttention
 from lapis_snn.functional.coding import Coding
 from lapis_snn.nn import InputQuantizer, Quantizer
+from lapis_snn.nn.converted_attention import ConvertedAttention
 from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to, unused
+from lapis_snn.nn.norm import Norm
 from lapis_snn.nn.pointwise import Pointwise
 from lapis_snn.nn.staircase import Staircase
 from lapis_snn.nn.text import Tokens
+
+# Their neurons take a divisor for their threshold, and so have evenly spaced levels.
+_DIVIDING = (Norm, nn.GroupNorm, SoftmaxAttention, ConvertedAttention)
 
 
 class Neurons(nn.Module):
@@ -160,8 +166,8 @@ class _Placer:
         )
         if form.kind != "pending":
             return
-        readers = [type(layer.module) for layer in self.readers[name]]
-        is_fired = readers in ([nn.ReLU], [nn.Hardtanh], [Quantizer], [Staircase])
+        readers = [layer.module for layer in self.readers[name]]
+        is_fired = len(readers) == 1 and _can_fire(readers[0], module)
         if not is_fired or name in self.network.signature.outputs:
             limits = module.limits() if isinstance(module, Pointwise) else (-math.inf, math.inf)
             self.renamed[name] = self._unused(f"{name}.codes")
@@ -241,3 +247,10 @@ class _Placer:
 
     def _unused(self, name: str) -> str:
         return unused(name, {*self.network.names, *self.layers})
+
+
+def _can_fire(reader: nn.Module, pending: nn.Module) -> bool:
+    """Whether the neurons of ``reader`` can do the work of ``pending`` too."""
+    if isinstance(reader, Staircase):
+        return reader.is_even or not isinstance(pending, _DIVIDING)
+    return type(reader) in (nn.ReLU, nn.Hardtanh, Quantizer)

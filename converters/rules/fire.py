@@ -16,6 +16,7 @@ from lapis_snn.converters.lowering.terms import Codes, compact, uniform
 from lapis_snn.converters.rules.rule import Shape, lowers
 from lapis_snn.nn import InputQuantizer, Quantizer
 from lapis_snn.nn.pointwise import Pointwise
+from lapis_snn.nn.staircase import Staircase
 
 
 @translates("relu")
@@ -112,6 +113,17 @@ def levels_of(quantizer: Any, shape: Shape) -> Tensor:
     scale, zero_point = grid_of(quantizer, shape)
     codes = torch.arange(1, quantizer.coding.top + 1)
     return (codes - zero_point[..., None] - 0.5) * scale[..., None]
+
+
+def onto_grid(quantizer: Quantizer, shape: Shape) -> tuple[Tensor, Tensor]:
+    """A gain and an offset, after which rounding to the nearest level gives the same codes."""
+    if not isinstance(quantizer, Staircase):
+        return uniform(1, shape), uniform(0, shape)
+    if not quantizer.is_even:
+        raise ValueError("its thresholds are unevenly spaced; put a Quantizer before it")
+    scale, zero_point = grid_of(quantizer, shape)
+    gain = compact(scale / quantizer.spacing)
+    return gain, (0.5 - zero_point) * scale - levels_of(quantizer, shape)[..., 0] * gain
 
 
 def codes_of(node: graph.Node, quantizer: Quantizer) -> Codes:

@@ -26,7 +26,7 @@ from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Pending, Signal, as_membrane, in_one_unit
 from lapis_snn.converters.lowering.terms import Codes, compact
 from lapis_snn.converters.rules.arithmetic import translate_batch_norm
-from lapis_snn.converters.rules.fire import codes_of, firing_of, grid_of
+from lapis_snn.converters.rules.fire import codes_of, firing_of, grid_of, onto_grid
 from lapis_snn.converters.rules.rule import Form, lowers
 from lapis_snn.converters.rules.shape import move
 from lapis_snn.nn import Quantizer, wiring
@@ -203,9 +203,10 @@ def _norm_of_groups(builder: Builder, name: str, layer: nn.GroupNorm, x: Signal)
 
     def fire(neurons: str, quantizer: Quantizer) -> Codes:
         norm = Norm(shape[1:], layer.eps)
-        for part in ("weight", "bias"):
-            values = getattr(layer, part).view(-1, *[1] * len(shape[2:]))
-            setattr(norm, part, nn.Parameter(grouped(values)))
+        weight, bias = (y.view(-1, *[1] * len(shape[2:])) for y in (layer.weight, layer.bias))
+        slope, shift = onto_grid(quantizer, x.shape)
+        norm.weight = nn.Parameter(grouped(weight * slope))
+        norm.bias = nn.Parameter(grouped(bias * slope + shift))
         scale, zero_point = map(grouped, torch.broadcast_tensors(*grid_of(quantizer, x.shape)))
         alike = Quantizer(quantizer.window, channels=scale.shape, signed=quantizer.signed)
         alike.set_grid(scale.contiguous(), zero_point.contiguous())
@@ -230,8 +231,8 @@ def dividing(
 
     Neither x nor the divisor may pass ``bound``.
     """
-    scale, zero_point = grid_of(quantizer, shape)
-    gain = weight / scale * 2**FRACTION_BITS
-    offset = (bias / scale + zero_point + 0.5) * 2**FRACTION_BITS
+    (scale, zero_point), (slope, shift) = grid_of(quantizer, shape), onto_grid(quantizer, shape)
+    gain = weight * slope / scale * 2**FRACTION_BITS
+    offset = ((bias * slope + shift) / scale + zero_point + 0.5) * 2**FRACTION_BITS
     builder.check_exact((gain.abs() + offset.abs()).max().item() * bound)
     return {"gain": compact(gain).round().long(), "offset": compact(offset).round().long()}

@@ -25,7 +25,7 @@ from lapis_snn.converters.lowering.membranes import Pending, Signal, as_membrane
 from lapis_snn.converters.lowering.terms import Codes, Synapses, compact, uniform
 from lapis_snn.converters.rules.arithmetic import offset_by
 from lapis_snn.converters.rules.exact import climb
-from lapis_snn.converters.rules.fire import fire, grid_of, levels_of
+from lapis_snn.converters.rules.fire import fire, onto_grid
 from lapis_snn.converters.rules.rule import lowers
 from lapis_snn.nn import InputQuantizer
 from lapis_snn.nn.staircase import Staircase
@@ -136,16 +136,13 @@ def _lower(builder: Builder, name: str, layer: Staircase, x: Signal) -> Codes:
     if isinstance(x, Pending):
         return x.fire(name, layer)
     membrane = as_membrane(name, x)
-    scale, zero_point = grid_of(layer, x.shape)
-    levels, spacing = levels_of(layer, x.shape), uniform(1, x.shape) * layer.spacing
-    is_even = ((levels.diff() / spacing[..., None] - 1).abs() < 1e-3).all()
+    spacing = uniform(1, x.shape) * layer.spacing
     first, *others = membrane.terms
     meets_ties = not (others or isinstance(first, Synapses)) and _divides(first.weight, spacing)
-    if meets_ties or not is_even:
+    if meets_ties or not layer.is_even:
         return climb(builder, name, layer, membrane)
-    gain = compact(scale / spacing)
+    gain, offset = onto_grid(layer, x.shape)
     scaled = membrane.scaled(builder, gain)
-    offset = (0.5 - zero_point) * scale - levels[..., 0] * gain
     return fire(builder, name, layer, replace(scaled, bias=scaled.bias + offset))
 
 

@@ -42,6 +42,12 @@ class Staircase(Quantizer):
         spacing = (last - self.levels[..., 0]) / (reached.sum(-1) - 1)
         return spacing.where(spacing > 0, self.grid[0])
 
+    @property
+    def is_even(self) -> bool:
+        """Whether each channel's thresholds are evenly spaced."""
+        gaps = self.levels.double().diff() / self.spacing[..., None]
+        return bool(((gaps - 1).abs() < 1e-3).all())
+
     @torch.no_grad()
     def set_grid(self, scales: Tensor, zero_points: Tensor) -> None:
         """Take other values, as for a shorter window. Even thresholds follow the old slope."""

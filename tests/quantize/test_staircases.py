@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from lapis_snn import energy, load, save
 from lapis_snn.converters import compare, freeze, quantize, to_snn, verify
 from lapis_snn.nn import Quantizer
+from lapis_snn.nn.staircase import Staircase
 from lapis_snn.training.distillation import shorten_window
 from tests.support import need
 
@@ -252,3 +253,35 @@ def test_each_product_takes_a_window_and_a_host_runs_them():
     # The input; q, k and v; two products; and the last neurons.
     assert net.steps == 7 + 4 * 4
     assert torch.equal(net(x.expand(net.steps, -1, -1, -1))[-1], snn(x))
+
+
+class _OffGrid(nn.Module):
+    """Its thresholds are neither halfway between its values, nor as far apart as those."""
+
+    def __init__(self, even):
+        super().__init__()
+        self.edges = [-0.3, 0.0, 0.3, 0.6] if even else [-0.6, -0.1, 0.1, 1.0]
+
+    def forward(self, x):
+        return sum((x >= edge).float() for edge in self.edges) / 8
+
+
+class _Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in "qkv")
+
+    def forward(self, x):
+        return (self.q(x) @ self.k(x).mT).softmax(-1) @ self.v(x)
+
+
+@pytest.mark.filterwarnings("ignore:quantize lost much")
+@pytest.mark.parametrize("even", [True, False])
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(8), lambda: nn.GroupNorm(2, 4), _Attention])
+def test_a_staircase_keeps_its_thresholds_behind_neurons_that_divide(make, even):
+    model = nn.Sequential(nn.Linear(8, 8), make(), _OffGrid(even), nn.Linear(8, 6))
+    x = torch.randn(64, 4, 8)
+    qnn = quantize(model, [x], attention="dot")
+    assert any(isinstance(layer, Staircase) for layer in qnn.steps)
+    # Among five levels, the few codes that tip make a large error.
+    assert compare(qnn, freeze(qnn), [x]).error < 0.3
