@@ -18,6 +18,10 @@ from lapis_snn.loihi.one_spike import origins
 Shape = Sequence[int]
 
 
+def flat(values: Tensor, node: Node) -> np.ndarray:
+    return values.cpu().expand(node.shape).flatten().long().numpy()
+
+
 def identity(size: int) -> csr_matrix:
     return diagonal(np.ones(size, np.int64))
 

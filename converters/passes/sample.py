@@ -10,6 +10,7 @@ from torch import Tensor
 from lapis_snn.common.batches import (
     Batches,
     Inputs,
+    concatenated,
     count_samples,
     inputs_of,
     map_tensors,
@@ -79,9 +80,5 @@ def _chosen(numbers: Tensor, count: int) -> Tensor:
 
 
 def _thinned(kept: list[Any], numbers: list[Tensor], most: int) -> tuple[list[Any], list[Tensor]]:
-    if isinstance(kept[0], Tensor):
-        joined: Inputs = torch.cat(kept)
-    else:
-        joined = {key: torch.cat([batch[key] for batch in kept]) for key in kept[0]}
     chosen = _chosen(torch.cat(numbers), most)
-    return [take_samples(joined, chosen)], [torch.cat(numbers)[chosen]]
+    return [take_samples(concatenated(kept), chosen)], [torch.cat(numbers)[chosen]]

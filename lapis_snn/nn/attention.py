@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.functional import lapis_attention
+from lapis_snn.functional.attention import check_normalize
 from lapis_snn.nn.converted_attention import (
     counting,
     join_heads,
@@ -53,8 +54,7 @@ class LapisAttention(Tokenwise, nn.Module):
         super().__init__()
         if heads < 1 or dim < 1 or dim % heads:
             raise ValueError(f"heads must divide dim, got dim={dim} and heads={heads}")
-        if normalize not in ("pow2", "exact"):
-            raise ValueError(f"normalize must be 'pow2' or 'exact', got {normalize!r}")
+        check_normalize(normalize)
         self.dim, self.heads, self.normalize = dim, heads, normalize
         self.weight_bits, self.signed = weight_bits, signed
         # v stays unsigned: the gain of "pow2" would multiply a zero point too.

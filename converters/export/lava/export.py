@@ -15,7 +15,6 @@ from lapis_snn.common.batches import (
     Batches,
     concatenated,
     count_samples,
-    inputs_of,
     tensors_of,
     to_device,
 )
@@ -23,6 +22,7 @@ from lapis_snn.common.extras import require
 from lapis_snn.common.files import PathLike, as_path, check_writable, replacing
 from lapis_snn.converters.export.lava.slayer_chain import read_chain, run_chain
 from lapis_snn.graph.runner import FrozenNetwork
+from lapis_snn.hosts.running import filled_batches
 from lapis_snn.loihi import netx
 from lapis_snn.loihi.cuba_fit import fit_of_chain
 from lapis_snn.loihi.cuba_peaks import peaks_of_chain
@@ -186,9 +186,7 @@ def _samples(batches: Batches | None) -> tuple[Any, Iterator[Any]]:
     """The first batch that holds a sample, and all such batches."""
     if batches is None:
         return None, iter(())
-    each = filter(count_samples, inputs_of(batches))
-    if (first := next(each, None)) is None:
-        raise ValueError("the batches hold no sample; are they a spent iterator?")
+    first = next(each := filled_batches(batches))
     return first, itertools.chain([first], each)
 
 

@@ -19,6 +19,7 @@ from lapis_snn.converters.export.lava.builder import REGISTERS, Builder, cores_o
 from lapis_snn.converters.export.lava.circuit import Circuit, Outlet, Output
 from lapis_snn.converters.export.lava.flows import Charge, Flow, Kernel, Tap
 from lapis_snn.converters.export.lines import by_line, encoders_of
+from lapis_snn.converters.export.matrices import flat
 from lapis_snn.graph.cost import signed_bits
 from lapis_snn.graph.nodes.attention import GUARD_BITS, LARGEST_AFFINITY, MANTISSA_BITS
 from lapis_snn.graph.nodes.linear import Affine
@@ -68,10 +69,6 @@ def check_nodes(network: FrozenNetwork, is_known: Callable[[graph.Node], bool]) 
     )
 
 
-def _flat(values: Tensor, node: graph.Node) -> np.ndarray:
-    return values.cpu().expand(node.shape).flatten().long().numpy()
-
-
 def _encode(builder: Builder, node: graph.Encode, shapes: Shapes) -> Flow:
     number = [encoder["name"] for encoder in builder.circuit.encoders].index(node.name)
     return builder.spikes(-1 - number, 0, node)
@@ -92,11 +89,11 @@ def _charges(
             (tap,) = Flow.of(outlet, tap.start, tap.matrix @ tap.reach).taps
         if kernel or (tap := tap.through(weights)).matrix.nnz:
             charges.append(
-                Charge(node.name, tap, node.window, _flat(gain, node), node.pooled, kernel)
+                Charge(node.name, tap, node.window, flat(gain, node), node.pooled, kernel)
             )
     # Silence shows the bias, and with it all that a convolution's padding contributes.
     silence = node.bias.new_full((1, *shapes[0]), node.coding.silent, dtype=torch.uint8)
-    return Flow([], charges, _flat(node.on_codes(silence)[0], node))
+    return Flow([], charges, flat(node.on_codes(silence)[0], node))
 
 
 def _on_both_lines(kernel: Kernel, tap: Tap) -> tuple[Kernel, Tap]:
@@ -143,14 +140,14 @@ def _skip(builder: Builder, node: graph.Skip, shapes: Shapes, x: Flow) -> Flow:
 
 
 def _sum(builder: Builder, node: graph.Sum, shapes: Shapes, *parts: Flow) -> Flow:
-    total = Flow([], [], _flat(node.bias, node))
+    total = Flow([], [], flat(node.bias, node))
     for part, gain in zip(parts, node.gains, strict=True):
-        total += part.scaled(_flat(gain, node))
+        total += part.scaled(flat(gain, node))
     return total
 
 
 def _narrow(builder: Builder, node: graph.Narrow, shapes: Shapes, x: Flow) -> Flow:
-    return builder.neurons(node.name, x, _flat(node.shifts, node))
+    return builder.neurons(node.name, x, flat(node.shifts, node))
 
 
 def _rectify(builder: Builder, node: graph.Rectify, shapes: Shapes, x: Flow) -> Flow:
@@ -197,7 +194,7 @@ def _max_pool(builder: Builder, node: graph.MaxPool, shapes: Shapes, x: Flow) ->
 
 
 def _fire(builder: Builder, node: graph.Fire, shapes: Shapes, x: Flow) -> Flow:
-    threshold, head_start = _flat(node.threshold, node), _flat(node.head_start, node)
+    threshold, head_start = flat(node.threshold, node), flat(node.head_start, node)
     return builder.fire(node, x, threshold, head_start)
 
 

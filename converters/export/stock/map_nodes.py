@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from scipy import sparse
 from scipy.sparse import csr_matrix
-from torch import Tensor
 
 from lapis_snn import graph
 from lapis_snn.common.copies import copy_of
 from lapis_snn.converters.export import matrices
 from lapis_snn.converters.export.lava.map_nodes import check_nodes
 from lapis_snn.converters.export.lines import by_line, levels_by_step, wiring_of
+from lapis_snn.converters.export.matrices import flat
 from lapis_snn.converters.export.stock.circuit import Connection, Population, StockCircuit
 from lapis_snn.graph.runner import FrozenNetwork
 from lapis_snn.loihi.convolution import Convolution
@@ -68,10 +68,10 @@ class _Mapper:
         return [self._convolved(node.name, part, shared) for part in x]
 
     def skip(self, node: graph.Skip, x: Flow) -> Flow:
-        return _through(x, matrices.diagonal(_flat(node.weight, node)))
+        return _through(x, matrices.diagonal(flat(node.weight, node)))
 
     def total(self, node: graph.Sum, *parts: Flow) -> Flow:
-        gains = (matrices.diagonal(_flat(gain, node)) for gain in node.gains)
+        gains = (matrices.diagonal(flat(gain, node)) for gain in node.gains)
         return [x for part, gain in zip(parts, gains, strict=True) for x in _through(part, gain)]
 
     def move(self, node: graph.Node, *parts: Flow) -> Flow:
@@ -127,7 +127,7 @@ class _Mapper:
 
     def readout(self, node: graph.Readout, x: Flow) -> Flow:
         population = self._charging(node, "readout", node.shape, 0, LARGEST_THRESHOLD, x)
-        _drive(population, population.start, iter([_flat(self.rest[node.inputs[0]][0], node)]))
+        _drive(population, population.start, iter([flat(self.rest[node.inputs[0]][0], node)]))
         self._add(population)
         self.circuit.units[node.name] = np.broadcast_to(np.array(node.unit, float), node.shape)
         return []
@@ -208,10 +208,6 @@ def _with_lines(node: graph.Node) -> tuple[int, ...]:
 def _places(channels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     area = math.prod(shape[1:])
     return (channels[:, None] * area + np.arange(area)).ravel()
-
-
-def _flat(values: Tensor, node: graph.Node) -> np.ndarray:
-    return values.expand(node.shape).flatten().long().numpy()
 
 
 def _check_size(name: str, synapses: int) -> None:
