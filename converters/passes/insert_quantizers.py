@@ -19,6 +19,7 @@ from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to, unused
 from lapis_snn.nn.norm import Norm
 from lapis_snn.nn.pointwise import Pointwise
 from lapis_snn.nn.staircase import Staircase
+from lapis_snn.nn.synapses import RoundedSynapses
 from lapis_snn.nn.text import Tokens
 
 # Their neurons take a divisor for their threshold, and so have evenly spaced levels.
@@ -153,6 +154,9 @@ class _Placer:
         rule = RULES[type(module)]
         needs = [*rule.needs(module), *[None] * len(inputs)]
         inputs = tuple(map(self._supply, inputs, needs))
+        if isinstance(module, RoundedSynapses) and not module.scaled_input:
+            # A scale for each input channel would round its trained weights a second time.
+            self.misread.update(k for k, x in self._neurons_behind(inputs[0]).items() if x.axis)
         self.reads[name] = [
             compact(self.forms[source].channels)
             .flatten()

@@ -101,6 +101,9 @@ def test_layers_that_are_quantised_already_keep_their_bits():
     model = nn.Sequential(QuantizedLinear(8, 8, weight_bits=3), nn.ReLU(), nn.Linear(8, 2))
     integer_net = freeze(quantize(model, [torch.randn(64, 8)], 63))
     assert [integer_net[name].weight.abs().max() for name in "02"] == [3, 127]
+    rounded = model[0].rounded_weight()
+    trained = (3 * rounded / rounded.abs().amax(1, keepdim=True)).round()
+    assert integer_net["0"].weight.tolist() == trained.tolist()
 
 
 @torch.no_grad()
