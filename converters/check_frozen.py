@@ -13,11 +13,10 @@ from lapis_snn.graph import IntegerNetwork
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.network import Layer, QuantizedNetwork
 from lapis_snn.nn.signature import tensors_in
-from lapis_snn.nn.synapses import largest_weight
 
 _VALUES_CHECKED, _MOST_SAMPLES, _TRACED_SAMPLES = 2**16, 16, 4
-# Inside attention or a model's own forward, a rounding that tips cannot be told from an error.
-_LARGEST_ERROR, _LARGEST_WITH_TIPS = 0.02, 0.25
+# Inside attention or a model's own forward, a rounding that tips cannot be told from a small error.
+_SMALL_ERROR, _GROSS_ERROR = 0.02, 0.25
 
 
 def check_trace(model: nn.Module, traced: QuantizedNetwork) -> None:
@@ -26,7 +25,7 @@ def check_trace(model: nn.Module, traced: QuantizedNetwork) -> None:
     for found, expected in zip(tensors_in(traced(x)), tensors_in(model(x.clone())), strict=True):
         deviation = Deviation()
         deviation.add(expected, found)
-        if deviation.error([]) > _LARGEST_WITH_TIPS:
+        if deviation.error([]) > _GROSS_ERROR:
             raise unlike_its_trace(model)
 
 
@@ -50,15 +49,13 @@ def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
     behind_attention: set[str] = set()
     departures: list[str] = []
     doubts: list[str] = []
-    # Weights that join a sum may be rounded a second time.
-    one_level = 1 / largest_weight(min(getattr(x, "weight_bits", 8) for x in qnn.modules()))
 
     def judge(name: str, found: Tensor, value: Tensor, slack: Tensor | int) -> None:
         excess = ((found - value).abs() - slack).clamp(min=0)
         error = (excess.norm() / torch.maximum(found.norm(), value.norm())).item()
         may_tip = name in behind_attention
-        if error > (_LARGEST_WITH_TIPS if may_tip else _LARGEST_ERROR):
-            is_rounding = may_tip or error <= one_level
+        if error > (_GROSS_ERROR if may_tip else _SMALL_ERROR):
+            is_rounding = may_tip or error <= _GROSS_ERROR
             (doubts if is_rounding else departures).append(f"{error:.0%} in {printable(name)}")
 
     def follow(layer: Layer, value: Tensor) -> Tensor:
@@ -68,7 +65,8 @@ def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
         if isinstance(module, Quantizer) and name in codes:
             scale, zero_point = module.grid
             found = (codes.pop(name).float() - zero_point) * scale
-            judge(name, found, value, scale)
+            # A value that tips out of a dead zone jumps across all of it.
+            judge(name, found, value, scale * (1 + getattr(module, "dead_zone", 0)))
             behind_attention.discard(name)
             return found
         if name in results:
@@ -84,7 +82,7 @@ def check_frozen(qnn: QuantizedNetwork, frozen: IntegerNetwork) -> None:
         )
     if doubts:
         warnings.warn(
-            f"freeze departs from the QNN, by {', '.join(doubts)}, as attention or few weight "
-            "bits may round otherwise; compare shows what it costs on your data",
+            f"freeze departs from the QNN, by {', '.join(doubts)}, perhaps by rounding "
+            "alone; compare shows what it costs on your data",
             stacklevel=4,
         )

@@ -42,7 +42,7 @@ def freeze(
 
     The QNN is left as it is, and is read as in evaluation mode. The result is on the CPU.
     If `apply_uncert` is on the QNN, the result prunes alike. It is checked against the QNN on
-    random samples, and refused if a layer departs from it.
+    random samples, and refused if a layer departs far from it.
 
     Args:
         qnn: A `lapis_vit`, a result of `quantize`, or a model made of our layers that begins

@@ -161,6 +161,7 @@ def test_quantize_always_says_how_near_it_came_and_what_would_help(x, caplog):
     assert (freeze(qnn).window, freeze(qnn).input_window) == (63, 255)
 
 
+@pytest.mark.filterwarnings("error:freeze departs")
 def test_neurons_that_fire_before_their_pool_are_not_blamed_for_it():
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.MaxPool1d(3, 1, 1), nn.Conv1d(2, 2, 1))
     x = torch.randn(32, 2, 9)

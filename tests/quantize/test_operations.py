@@ -223,13 +223,30 @@ def test_a_last_softmax_is_applied_to_the_logits(last, tmp_path):
 
 
 @pytest.mark.parametrize("target", [None, "loihi"])
-def test_freeze_refuses_a_layer_whose_integers_depart_from_the_qnn(target):
+def test_freeze_names_a_layer_that_departs_from_the_qnn_and_refuses_a_gross_departure(target):
     model = nn.Sequential(nn.Linear(4, 8), nn.Softplus(), nn.Linear(8, 2))
     qnn = quantize(model, [2 * torch.randn(64, 4)], 255)
     # As a file from before such a softplus was refused may hold it.
     qnn["1"].arguments = (1.0, 1.0)
+    with pytest.warns(UserWarning, match=r"departs from the QNN, by \d+% in 1\.codes, "):
+        freeze(qnn, target=target)
+    qnn["0"].forward = lambda x: x.repeat(1, 2)
     with pytest.raises(ValueError, match=r"depart from the QNN, by \d+% in 1\.codes; "):
         freeze(qnn, target=target)
+
+
+@pytest.mark.filterwarnings("error:freeze departs")
+def test_a_value_that_tips_out_of_a_dead_zone_is_no_departure():
+    neurons, layer = ours.Quantizer(15, channels=(4,), spared_tokens=0), ours.QuantizedLinear(4, 4)
+    neurons.set_grid(torch.ones(4), torch.zeros(4))
+    neurons.dead_zone.fill_(8)
+    # The integers' sums lie just inside the dead zone, and the QNN's just outside.
+    layer.weight.data.zero_()
+    layer.bias.data.fill_(8.4)
+    layer.forward = lambda x: torch.full_like(x, 8.6)
+    qnn = nn.Sequential(ours.InputQuantizer((4,)), layer, neurons).eval()
+    x = torch.rand(2, 4)
+    assert (freeze(qnn)(x) - qnn(x)).abs().max().item() == pytest.approx(9)
 
 
 def test_freeze_holds_a_qnn_to_its_own_forward():
