@@ -22,14 +22,15 @@ ACTIVATIONS = {name: getattr(F, name, None) for name in FUNCTIONS} | {
 }
 
 
+@pytest.mark.parametrize(("signed", "top"), [(False, 31), (True, 2 * 31)])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @torch.no_grad()
-def test_a_ladder_gives_the_code_that_rounding_the_function_gives(name):
+def test_a_ladder_gives_the_code_that_rounding_the_function_gives(name, signed, top):
     x = torch.linspace(-6, 6, 600).view(-1, 2) * torch.tensor([1, 0.5])
-    qnn = quantize(Apply(ACTIVATIONS[name]), [x], 31, input_window=255)
+    qnn = quantize(Apply(ACTIVATIONS[name]), [x], 31, input_window=255, signed=signed)
     integer_net, (scale, zero_point) = freeze(qnn), qnn.steps[-1].grid
     [found] = [z for node, z in integer_net.trace(x) if isinstance(node, graph.Ladder)]
-    levels = (ACTIVATIONS[name](qnn["input"](x)) / scale + zero_point).clamp(0, 31)
+    levels = (ACTIVATIONS[name](qnn["input"](x)) / scale + zero_point).clamp(0, top)
     assert (found - levels).abs().max() < 0.51
     assert len(found.unique()) > 16
     assert verify(integer_net, to_snn(integer_net), [x])
@@ -191,9 +192,9 @@ def test_a_transformer_encoder_converts_trains_and_is_saved(norm_first, tmp_path
         save(network, tmp_path / "network")
         assert torch.equal(load(tmp_path / "network")(x), network(x))
 
-    # A dense block: four projections, of which q and k are thrice as wide, distances and mixing.
+    # A dense block: four projections, the product of q and k, and mixing. Copies add nothing.
     attention = energy.estimate(integer_net, [x[:2]]).attention
-    assert attention.dense_macs == 2 * (8 * 5 * 16 * 16 + 5 * 5 * (48 + 16))
+    assert attention.dense_macs == 2 * (4 * 5 * 16 * 16 + 5 * 5 * (16 + 16))
     (qnn.train()(x) * x).sum().backward()
     assert all(parameter.grad.any() for parameter in qnn.parameters())
 
