@@ -42,7 +42,7 @@ def distill(
     windows: Sequence[int] = (),
     sparsity: float | None = None,
     spike_penalty: float = 0.0,
-    learning_rate: float = 0.002,
+    learning_rate: float = 0.0004,
     progress: bool = False,
 ) -> Qnn:
     """Quantisation-aware training on a teacher's results and features, with no labels.
@@ -58,7 +58,8 @@ def distill(
         sparsity: As in `quantize`, but reached gradually. None keeps what the QNN has.
         spike_penalty: The weight of the share of neurons that fire, against squared errors of
             about 0.1. ``sparsity`` saves far more.
-        learning_rate: The peak, as a share of each tensor's root mean square.
+        learning_rate: The peak, as a share of each tensor's root mean square. Five times the
+            default spoils a pretrained transformer, but a small network may need more.
         progress: Show progress bars.
 
     Returns:
