@@ -1,3 +1,3 @@
 """The version of the library, kept apart so that the build reads it without torch."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
