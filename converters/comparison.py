@@ -16,6 +16,8 @@ _LAYERS_NAMED = 5
 class Comparison:
     """What `compare` found. Print it for a table.
 
+    Of a result with more than 32 outputs that are not classes, the error is the median output's.
+
     Attributes:
         agreement: The share, from 0 to 1, of samples with the same top class in the first result.
             None for features, for a regressor's labels, and for one output with no labels.

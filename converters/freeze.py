@@ -41,15 +41,20 @@ def freeze(
     """Fold batch norm away, and turn a QNN into integer weights, thresholds and tables.
 
     The QNN is left as it is, and is read as in evaluation mode. The result is on the CPU.
-    If `apply_uncert` is on the QNN, the result prunes alike. It is checked against the QNN on
-    random samples, and refused if a layer departs far from it.
+    If `apply_uncert` is on the QNN, the result prunes alike.
+
+    The result runs beside the QNN on random codes. A layer that is off by more than 2% gets a
+    warning, and one that is off by more than 25% is refused. Behind attention, where a rounding
+    may tip, there is only a warning, and only above 25%.
 
     Args:
         qnn: A `lapis_vit`, a result of `quantize`, or a model made of our layers that begins
             with an `InputQuantizer`.
         weight_bits: Round the weights to this many bits, and not to those they trained with.
         input_shape: Take samples of this shape, and not of the one that it was calibrated on.
-            A layer whose size is fixed is then refused by name.
+            A layer whose size is fixed is then refused by name, and so is an axis from whose size
+            the model works out a number. If the network pads or upsamples, change the sides by
+            multiples of its total stride.
         target: ``"loihi"`` keeps to the numbers of that chip's stock neurons, so that `export_lava`
             needs no others and `export_nir` takes it. Weights and residual streams are rounded
             once more; `compare` says what that costs. Attention and norms are refused.

@@ -66,6 +66,12 @@ def read_image(path: PathLike, shape: Sequence[int]) -> Tensor:
     The image is turned upright by its EXIF tag, laid over white where it is transparent, scaled
     until it covers the wanted size, and cut to that size around its centre.
 
+    Deep images are scaled to 8 bits. Grey integers that stay within 255 or 4,095 count as 8 or 12
+    bits, with a warning. A model keeps that level as ``preprocessing.white``, and refuses a
+    brighter image. Colour profiles are not applied, an animation gives its first frame, and
+    brightness is never inverted. A JPEG may have 268 million pixels, and another format 179
+    million.
+
     Args:
         path: Any file that Pillow reads: grey, colour, palette or CMYK, of 1 to 32 bits.
         shape: ``(channels, height, width)``, with 1 channel for grey or 3 for RGB.

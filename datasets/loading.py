@@ -38,6 +38,15 @@ def load_split(
 ) -> Split:
     """Open one part of a data set, ready for a ``DataLoader``.
 
+    In a folder, parts may also have names such as ``training_set`` or ``pets_test``. Labels follow
+    the alphabetical order of the class folders, or their values if all are numbers. Images keep
+    their size if they share one of at most 224 pixels, and are otherwise cut to a square. Hidden
+    files are ignored, and other stray files get a warning. A part of up to 512 MiB is decoded once,
+    and a larger one file by file.
+
+    In a published event set, times start at a recording's first event. A trial that lies in both
+    parts is refused, and a copy such as ``3 (1).npy`` is left out.
+
     Args:
         name: One of ``NAMES``.
         root: The set's own folder or its parent. The digits need none.

@@ -2,8 +2,8 @@
 
 python examples/replay_vectors.py VECTORS.npz
 
-This follows the table in the manual's page on test vectors, and imports nothing of lapis-snn. Take
-it as the golden model of a test bench.
+It imports nothing of lapis-snn. Take it as the golden model of a test bench: RULES gives the
+arithmetic of each type of node.
 """
 
 import argparse

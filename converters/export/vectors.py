@@ -28,7 +28,7 @@ def export_vectors(
 ) -> None:
     """Write each node's integers, and its spike times and membranes for ``x``, as a ``.npz`` file.
 
-    The manual's page on test vectors gives the format, and each node's arithmetic.
+    The manual's page on test vectors gives the format, and a script with each node's arithmetic.
 
     Args:
         snn: From `to_snn`. An integer network stands for the SNN that it would give.

@@ -30,6 +30,8 @@ def load_pretrained(name: str) -> nn.Module:
     It has ``class_names`` and ``preprocessing``, which conversion and saved files keep. The second
     is checked against the library's own processor. No code of the model's publisher is run.
 
+    A model whose processor cannot be matched is refused. CLIP gives its image embedding.
+
     Args:
         name: ``"hf:NAME"``, ``"timm:NAME"``, or a folder that either library saved.
     """

@@ -36,12 +36,28 @@ def read_events(
 ) -> Events:
     """Read every polarity event of a file, with the coordinates and times that it stores.
 
+    Clocks that wrap are unwrapped. Frames, IMU words and triggers are left out. An AEDAT 2.0 file
+    that names no chip is told by its addresses. In EVT 3, rows outside the sensor are dropped, as
+    Prophesee drops them.
+
+    In a table, fields may have their usual other names, such as ``timestamp``. Unnamed columns
+    follow a note such as ``# Format: t y x p``. Without one they are t, x, y, p or x, y, p, t or x,
+    y, t, p, whichever their values fit. The time unit comes from a name such as ``t_ms``, a note,
+    an HDF5 attribute ``units``, or ``time_unit``; in tonic's DVS-Gesture folders it is
+    milliseconds. DSEC's ``t_offset`` is not added. Text is UTF-8, with any usual separator, decimal
+    commas, quotes and comments, but a time that a spreadsheet has rounded is refused.
+
+    Prophesee's EVT 2.1 is not read, and Metavision's ECF compression needs its HDF5 plugin. EVT 3
+    cannot measure a gap of over 15 s. Most formats store no length, so a cut exactly between two
+    events cannot be noticed. Overwritten bytes in an uncompressed AEDAT 4 file can end the process.
+
     Args:
         path: AEDAT 2.0, 3.1 or 4.0 (``.aedat``, ``.aedat4``), Prophesee's ``.dat`` or ``.raw``,
             N-MNIST's ``.bin``, SLAYER's ``.bs2``, ``.npz``, ``.npy``, HDF5, text or CSV.
         time_unit: ``"s"``, ``"ms"``, ``"us"`` or ``"ns"``, where the file does not say. Without
             it, whole numbers are microseconds and fractions are refused.
-        camera: In an HDF5 or AEDAT 4 file of several: a part of one's name, such as ``"left"``.
+        camera: In a file of several: a part of one's HDF5 path, such as ``"left"``, or the number
+            of its AEDAT 4 stream, such as ``"0"``.
 
     Returns:
         tonic's structured array: ``x`` and ``y`` in int16, ``t`` in microseconds in int64, and

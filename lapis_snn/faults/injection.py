@@ -28,6 +28,10 @@ def inject(
     A spike is lost for all its targets at once. One that is moved comes a step earlier or later,
     equally often; it cannot come before the first step, and past the last it is lost.
 
+    An SNN and its integer network meet the same faults for one seed, however the samples are
+    batched, unless an attention layer has over 2^20 pairs. In a host, a fault strikes a neuron's
+    output but not its reset, and a neuron that takes one step a call can only be late.
+
     Args:
         snn: An SNN or integer network, which meet the same faults; a QNN, which keeps its
             gradients; or a network of spikingjelly's, snntorch's or slayer's neurons.

@@ -29,6 +29,12 @@ def lapis_attention(
 ) -> Tensor:
     """Mix ``v`` with the affinities ``A_ij = exp(-|q_i - k_j|_1 / tau)``.
 
+    The gradient of a distance is 0 at a tie. Half precision is computed in float32, and a NaN
+    reaches every output that depends on it. With ``"pow2"``, two precisions can differ by a factor
+    of 2 where the logarithm of a row's sum is almost a half-integer. On the CPU with few heads, the
+    last bits of a gradient can depend on the number of threads. The Triton backend holds the
+    distances of at most 2^25 pairs at a time.
+
     Args:
         q: Queries, ``[B, H, Nq, D]``. Whole numbers in 0..255 are fastest; any values work.
         k: Keys, ``[B, H, Nk, D]``.

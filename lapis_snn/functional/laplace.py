@@ -29,6 +29,10 @@ def laplex(
 
     Exact, in O((n + k) log(n + k)) time, and differentiable in every tensor.
 
+    Anchors may be equal, and the slope there counts as 0. The CPU backend sums in float64. It keeps
+    its sort for as long as the anchors keep their values, up to 1 GiB in all. A dense matrix may
+    have 2^26 entries.
+
     Args:
         x: Vectors shaped ``[..., k]``.
         a: The n output anchors, finite and in any order.

@@ -47,6 +47,11 @@ def distill(
 ) -> Qnn:
     """Quantisation-aware training on a teacher's results and features, with no labels.
 
+    The loss adds three relative squared errors: of the results, of what the last layer reads, and
+    the mean of those after each residual sum. A shorter window covers the same ranges with fewer
+    codes, and tau shrinks with them. For the gradient of the spike penalty, a code z counts as ``1
+    - exp(-8 |z| / T)`` spikes.
+
     Args:
         qnn: From `quantize` or `lapis_vit`. It is left as it is, and so is the teacher.
         teacher: The float model that it was made from. Of another, only the results are matched,

@@ -45,6 +45,9 @@ def apply_uncert(
     A host's spiking transformer is run once, without leaving a trace, to find whichever of
     ``blocks``, ``head`` and ``layout`` is not given.
 
+    With ``restore``, a block adds nothing to a pruned token, and to a merged one what it added to
+    its group. Without, a later mean over tokens is over those that remain.
+
     Args:
         model: A trained transformer.
         keep: The share of tokens that go through each of the blocks, in (0, 1]; or one a block.

@@ -40,6 +40,15 @@ def loihi_fit(
 ) -> FitReport:
     """Report how a network lies within Loihi's ranges, and write nothing. Lava is not needed.
 
+    Loihi 2 has 128 cores of 192 KB and up to 8,192 neurons each (Intel's technology brief, 2021).
+    The widths come from Lava's bit-accurate LIF, and the weights and delays from netx. The estimate
+    of cores is ours. A core holds one layer's neurons, at 3 bytes a register, and the weights that
+    reach them, at 1 byte each, or 3 where a list is smaller. Routing tables and microcode are left
+    out, so a real placement takes more.
+
+    The latency equals the energy report's, unless layers that fire side by side have different
+    windows. A pruned SNN is sized too, though Lava has no process for its token nodes.
+
     Args:
         model: Whatever `export_lava` takes.
         batches: An iterable of inputs, or of ``(inputs, labels)``, on which to observe how wide
@@ -105,6 +114,16 @@ def export_lava(
 
 def load_lava(path: PathLike) -> "LavaNetwork":
     """Open a file of `export_lava`, or of CUBA blocks' ``export_hdf5``. This needs Lava.
+
+    In netx every layer answers one step late, an affine block's output is ``neuron.v / 4096``, and
+    an ``Input`` block is left unconnected; the result undoes all three. It runs a ``Recurrent``
+    block one sample at a time. slayer's own files do not hold ``delay_shift`` and ``scale``, so
+    their defaults are assumed.
+
+    Send a connected one-spike network each sample's flattened spikes every ``period`` steps, a
+    signed input's ON lines before its OFF lines. The first sample's integer logits come in step
+    ``latency``. On stock neurons, a line that stayed silent must fire in the step after its window,
+    and the output is a voltage of 64 times the logits.
 
     Returns:
         A network to call on a batch, as the model was: it builds the processes, runs them under

@@ -42,6 +42,15 @@ _FOLDABLE = (nn.Linear, nn.Conv1d, nn.Conv2d)
 def export_nir(model: Any, path: PathLike, *, input_shape: Sequence[int] | None = None) -> Any:
     """Write a network as a NIR graph, or refuse and write nothing.
 
+    A batch norm folds into the weights before it. nir 1.0.8 misreads a kernel that is not square,
+    so such a kernel is padded with zeros, or refused if it has an odd and an even side. In a
+    one-spike network that kernel becomes a dense matrix, and so do the layers behind a flat one,
+    since NIR cannot unflatten.
+
+    ``RLeaky`` and ``RSynaptic`` become a subgraph with a loop, and need ``reset_delay=False``.
+    snntorch 1.0's ``RSynaptic`` ignores that setting, so the file equals it only if your loop does
+    ``mem = mem * (1 - spk)``; a warning says so.
+
     Args:
         model: An SNN or integer network that was frozen with ``target="loihi"``, whose graph takes
             the spikes of `nir_spikes`. Or slayer blocks, as `export_lava` takes them. Or a
