@@ -13,7 +13,7 @@ from lapis_snn.graph.nodes.fire import Dividing, Neurons
 from lapis_snn.nn.converted_attention import join_heads, split_heads
 from lapis_snn.nn.tokenwise import Tokenwise
 from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import FRACTION_BITS
+from lapis_snn.ops.integer.reference import FRACTION_BITS, exact_product
 
 MANTISSA_BITS = 12
 # Kept below the mantissa when a row is shifted, so that many faint keys still add up.
@@ -133,8 +133,8 @@ class DotAffinity(Affinities):
     table: Tensor
 
     def scores_of_codes(self, q: Tensor, k: Tensor) -> Tensor:
-        q, k = (split_heads(x, len(self.table)).double() for x in (q - self.zero_points, k))
-        return (q @ k.mT).long()
+        q, k = (split_heads(x, len(self.table)) for x in ((q - self.zero_points).short(), k))
+        return exact_product(k, q.mT).mT.contiguous()
 
     def scores_of_spikes(self, neurons: ModuleType, q: Tensor, k: Tensor) -> Tensor:
         # A synapse counts the steps that remain after its query's spike.

@@ -14,9 +14,9 @@ from lapis_snn.graph.nodes.fire import Fire, Ladder
 from lapis_snn.graph.sliding import pad, windows
 from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
 from lapis_snn.ops.integer import form_for
+from lapis_snn.ops.integer.reference import FLOAT32_IS_EXACT_BELOW, exact_product
 from lapis_snn.ops.spiking.reference import accumulate
 
-FLOAT32_IS_EXACT_BELOW = 2**24
 FLOAT64_IS_EXACT_BELOW = 2**53
 # Up to here, a quotient in float64 stays nearer than half an integer of its numerator.
 _ROUNDS_EXACTLY_BELOW = 2**49
@@ -44,8 +44,12 @@ class Affine(Node, saved=False):
     def on_codes(self, codes: Tensor) -> Tensor:
         if self._takes_bytes(codes):
             return self._on_bytes(codes)
-        dtype = torch.float32 if self._float32_is_exact(codes) else torch.float64
-        return self._charged(self.weigh(codes.to(dtype)).round_().long(), self._bias_of_bytes)
+        if self.pooled or self._float32_is_exact(codes):
+            sums = self.weigh(codes.double() if self.pooled else codes.float()).round_().long()
+        else:
+            sums = exact_product(self._fields_of(codes), self._synapses().mT, self.coding.top)
+            sums = self._arranged(sums, codes)
+        return self._charged(sums, self._bias_of_bytes)
 
     def into(self, neurons: Fire | Ladder, codes: Tensor) -> Tensor:
         """``neurons.on_codes(self.on_codes(codes))``, in one kernel where there is one."""
@@ -154,7 +158,7 @@ class Affine(Node, saved=False):
         # Other libraries than oneDNN may convolve by Winograd or FFT, which round on the way.
         # Bytes pass unharmed through the TF32 or bfloat16 products that it can be set to use.
         direct = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        if self.pooled or codes.device.type != "cpu" or not direct:
+        if codes.device.type != "cpu" or not direct:
             return False
         # Most layers are too narrow to need a look at their weights.
         if 128 * self.weight[0].numel() * self.coding.top < FLOAT32_IS_EXACT_BELOW:

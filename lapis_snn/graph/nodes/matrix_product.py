@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, signed_bits
 from lapis_snn.graph.node import Node
+from lapis_snn.ops.integer.reference import exact_product
 
 
 class MatrixProduct(Node):
@@ -21,7 +22,8 @@ class MatrixProduct(Node):
     zero_point: int
 
     def on_codes(self, weights: Tensor, codes: Tensor) -> Tensor:
-        return ((codes.double() - self.zero_point) @ weights.double()).long()
+        sums = exact_product(codes, weights.short(), self.coding.top)
+        return sums - self.zero_point * weights.sum(-2, keepdim=True)
 
     def on_spikes(self, neurons: ModuleType, weights: Tensor, spikes: Tensor) -> Tensor:
         heads = torch.broadcast_shapes(weights.shape[:-2], spikes.shape[:-2])

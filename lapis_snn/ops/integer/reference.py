@@ -1,5 +1,6 @@
 """The integer operators in plain torch, on any device."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,11 +11,28 @@ from torch import Tensor
 TOKEN_BITS = 16
 #: A gain of 1 in `quotient_codes`.
 FRACTION_BITS = 12
+FLOAT32_IS_EXACT_BELOW = 2**24
+_LARGEST_BYTE = {torch.uint8: 255, torch.int8: 128}
 
 
 def multiplies_bytes(taps: int, window: int) -> bool:
     """Whether this form has ``weigh`` and its fused forms for such a layer."""
     return False
+
+
+def exact_product(codes: Tensor, weights: Tensor, top: int = 255) -> Tensor:
+    """``codes @ weights`` in int64, for codes in ``0..top`` and weights of 8 or 16 bits.
+
+    It multiplies in float32, because most GPUs are slow in float64. Each factor is a byte, which
+    TF32 and bfloat16 hold exactly, and each float sum ends before it can reach 2^24. The caller
+    must turn autocast off, which would round the sums.
+    """
+    if weights.dtype == torch.int16:
+        high, low = (weights >> 8).to(torch.int8), (weights & 255).to(torch.uint8)
+        return exact_product(codes, low, top).add_(exact_product(codes, high, top), alpha=256)
+    taps = FLOAT32_IS_EXACT_BELOW // (top * _LARGEST_BYTE[weights.dtype])
+    parts = zip(codes.split(taps, -1), weights.split(taps, -2), strict=True)
+    return functools.reduce(Tensor.add_, ((x.float() @ w.float()).long() for x, w in parts))
 
 
 def floor_to_codes(
@@ -131,7 +149,7 @@ def mixed_codes(
     """
     zero_points, gain, offset = line
     total = row_sums(affinities)
-    sums = (affinities.double() @ v.double()).long().addcmul_(total, zero_points, value=-1)
+    sums = exact_product(v.mT, affinities.short().mT).mT.addcmul_(total, zero_points, value=-1)
     divisor = total if exact else 2 ** total.double().log2().round().long()
     return quotient_codes(sums, divisor, gain, offset, window)
 
