@@ -2,9 +2,9 @@
 
 python examples/make_samples.py [FOLDER]
 
-photos/       Pieces of ten photographs, to calibrate on. Two come with scikit-learn (by
-              danielbuechele and vultilion, CC BY 2.0), and the others with scikit-image (CC0 or
-              public domain). A hundred different pictures of your own calibrate better.
+photos/       Pieces of eight photographs, to calibrate on. Two come with scikit-learn (by
+              danielbuechele and vultilion, CC BY 2.0), and six with scikit-image, whose manual
+              credits them. A hundred different pictures of your own calibrate better.
 cat.png       Another of scikit-image's, by Stefan van der Walt (CC0).
 recordings/   Events of a simulated camera that circles before scikit-learn's handwritten digits
               (Alpaydin and Kaynak, 1998), in train/ and test/ with one subfolder a digit.
@@ -29,8 +29,8 @@ RECORDINGS_OF_A_DIGIT = {"train": range(60), "test": range(60, 70)}
 
 
 def write_photos(folder: Path) -> None:
-    names = ["astronaut", "coffee", "rocket", "camera", "coins", "brick", "grass", "clock"]
-    photos = [*load_sample_images().images, *(getattr(data, name)() for name in names)]
+    photos = [*load_sample_images().images, data.astronaut(), data.coffee(), data.rocket()]
+    photos += [data.stereo_motorcycle()[0], data.camera(), data.coins()]
     random = np.random.default_rng(0)
     folder.mkdir(parents=True)
     for number, photo in enumerate(photos):

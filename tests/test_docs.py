@@ -28,10 +28,12 @@ def run_page(page, folder, monkeypatch):
 
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+# The README's lines build on each other, and tests/readme runs them in a fresh clone.
+MANUAL = [page for page in PAGES if page != ROOT / "README.md"]
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != LAVA_PAGE and python_blocks(p)], ids=lambda page: page.name
+    "page", [p for p in MANUAL if p != LAVA_PAGE and python_blocks(p)], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)

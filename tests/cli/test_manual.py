@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lapis_snn.cli import main
-from tests.test_docs import PAGES, blocks
+from tests.test_docs import MANUAL, blocks
 
 
 def commands(page):
@@ -43,7 +43,7 @@ def a_users_folder(data_root, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, MANUAL)], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run(page, a_users_folder):
     for command in commands(page):
         assert main(shortened(command)) == 0, command
