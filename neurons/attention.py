@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.hosts.neurons import reset_neurons
 from lapis_snn.neurons.mixing import SpikeTimeAttention, check_heads
+from lapis_snn.neurons.windows import cut_at_windows, taken_after
 from lapis_snn.nn.layouts import check_layout, find_layout, from_tokens, to_tokens
 
 
@@ -34,30 +36,39 @@ class AttentionLayer(nn.Module):
         self.proj = _Projection(dim, dim)
         self.proj_lif = make_neuron()
 
-    def _fire(self, neuron: nn.Module, currents: Tensor) -> Tensor:
-        # snntorch's spikes are float32, whatever the precision of the layers around them.
-        return self._through(neuron, currents).to(currents.dtype)
-
-    def _attend_window(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        layout = find_layout(x.shape, self.dim, self.layout)
-        q, k, v = self._fire(self.qkv_lif, self.qkv(to_tokens(x, layout))).chunk(3, -1)
-        return from_tokens(self._emit(self.lapis(q, k, v, mask)), layout, x.shape)
-
-    def _attend_step(
-        self, x: Tensor, mask: Tensor | None, history: Tensor | None
+    def _attend(
+        self, x: Tensor, mask: Tensor | None, history: Tensor | None, goes_on: bool
     ) -> tuple[Tensor, Tensor]:
-        """One causal step. ``history`` holds the spikes of q and k so far, and grows by one."""
-        layout = find_layout((1, *x.shape), self.dim, self.layout)
-        qkv = self._fire(self.qkv_lif, self.qkv(to_tokens(x[None], layout)))
-        qk, v = qkv.split([2 * self.dim, self.dim], -1)
-        if history is None or history.shape[1:] != qk.shape[1:]:
-            history = qk[:0]
-        qk = torch.cat([history.to(qk), qk])
-        currents = self.lapis(*qk.chunk(2, -1), v, mask, latest=True)
-        return from_tokens(self._emit(currents), layout, (1, *x.shape))[0], qk
+        """The spikes for the steps ``x``, and the spikes of q and k in the current window.
 
-    def _emit(self, currents: Tensor) -> Tensor:
-        return self._fire(self.proj_lif, self.proj(self._fire(self.attn_lif, currents)))
+        Args:
+            history: Those of q and k before this call.
+            goes_on: Whether a window may span several calls, which needs the causal form.
+        """
+        layout, window = find_layout(x.shape, self.dim, self.layout), self.lapis.window
+        currents = self.qkv(to_tokens(x, layout))
+        if history is not None and history.shape[1:-1] != currents.shape[1:-1]:
+            history = None
+        # With no history a window starts, as it does after a full one.
+        taken = window or 0 if history is None else len(history)
+
+        def fire(neuron: nn.Module, currents: Tensor) -> Tensor:
+            parts = []
+            for piece, is_new in cut_at_windows(currents, taken, window):
+                if is_new:
+                    reset_neurons(neuron)
+                parts.append(self._through(neuron, piece))
+            # snntorch's spikes are float32, whatever the precision of the layers around them.
+            return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(currents.dtype)
+
+        qk, v = fire(self.qkv_lif, currents).split([2 * self.dim, self.dim], -1)
+        if history is not None and taken != window:
+            qk = torch.cat([history.to(qk), qk])
+        q, k = qk.chunk(2, -1)
+        mixed = self.lapis(q, k, v, mask, latest=True) if goes_on else self.lapis(q, k, v, mask)
+        spikes = fire(self.proj_lif, self.proj(fire(self.attn_lif, mixed)))
+        history = qk[-taken_after(len(x), taken, window) :] if window else qk
+        return from_tokens(spikes, layout, x.shape), history
 
 
 class _Projection(nn.Module):

@@ -1,9 +1,12 @@
-"""Running the fire-once neuron for any host: its precision, and the choice of a backend."""
+"""Running the fire-once neuron for any host: its windows, its precision and its backend."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from lapis_snn.neurons.windows import cut_at_windows
 from lapis_snn.ops.backends import fused_backend
 from lapis_snn.ops.ttfs_lif import operator, reference
 from lapis_snn.ops.ttfs_lif.reference import Dynamics, Window
@@ -55,6 +58,29 @@ def run(
     if currents.is_floating_point():
         window = window._replace(spikes=window.spikes.to(currents.dtype))
     return window
+
+
+def run_windows(
+    advance: Callable[[Tensor, Tensor, Tensor], Window],
+    currents: Tensor,
+    membrane: Tensor,
+    fired: Tensor,
+    taken: int,
+    window: int | None,
+    rest: float = 0.0,
+) -> Window:
+    """``advance(currents, membrane, fired)``, starting from rest whenever a window has ended."""
+    parts = []
+    for piece, is_new in cut_at_windows(currents, taken, window):
+        if is_new:
+            membrane, fired = torch.full_like(membrane, rest), torch.zeros_like(fired)
+        parts.append(advance(piece, membrane, fired))
+        _, membrane, fired, _ = parts[-1]
+    if len(parts) == 1:
+        return parts[0]
+    traces = [part.trace for part in parts if part.trace is not None]
+    spikes = torch.cat([part.spikes for part in parts])
+    return Window(spikes, membrane, fired, torch.cat(traces) if traces else None)
 
 
 def _kernel_for(currents: Tensor, dynamics: Dynamics) -> str | None:

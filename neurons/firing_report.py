@@ -1,6 +1,7 @@
 """Which layers of a host's network are silent, or fire before any signal could count."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from lapis_snn.common.batches import Batches
 from lapis_snn.functional import first_spike_time
 from lapis_snn.hosts.neurons import declares_windows, fires_once
-from lapis_snn.hosts.running import Predict, evaluating, filled_batches, spike_trains
+from lapis_snn.hosts.running import Predict, Trains, evaluating, filled_batches, spike_trains
 from lapis_snn.hosts.spike_levels import find_levels
 from lapis_snn.measure.table import aligned
 
@@ -21,7 +22,7 @@ class LayerFiring:
     """One layer's neurons in a sample's window, on average.
 
     Attributes:
-        spikes: How many the layer sends.
+        spikes: How many the layer sends, in all of a sample's windows.
         firing: The share of its neurons that fire at all.
         at_first_step: The share of those that fire at the first step.
         latency: The mean step of their first spike, from 0; None if none fires.
@@ -87,17 +88,25 @@ def firing_report(
             for name, windows in spike_trains(model, inputs, predict).items():
                 total = totals.setdefault(name, Counter())
                 total["samples"] += windows[0].spikes.shape[1]
-                for currents, spikes in windows:
+                neuron = model.get_submodule(name)
+                for currents, spikes in _each_window(neuron, windows):
                     latencies = first_spike_time(spikes != 0).long()
                     fired = latencies[latencies < len(spikes)]
                     total.update(
-                        spikes=_count_spikes(model.get_submodule(name), currents, spikes),
+                        spikes=_count_spikes(neuron, currents, spikes),
                         neurons=latencies.numel(),
                         fired=len(fired),
                         first=int((fired == 0).sum()),
                         latency=int(fired.sum()),
                     )
     return FiringReport({name: _means(total) for name, total in totals.items()})
+
+
+def _each_window(neuron: nn.Module, runs: list[Trains]) -> Iterator[tuple[Tensor, Tensor]]:
+    """A neuron that starts new windows by itself has several in one run."""
+    for currents, spikes in runs:
+        steps = (fires_once(neuron) and neuron.window) or len(spikes)
+        yield from zip(currents.split(steps), spikes.split(steps), strict=True)
 
 
 def _count_spikes(neuron: nn.Module, currents: Tensor, outputs: Tensor) -> int:

@@ -70,7 +70,8 @@ def init_first_spike(
                 currents = spike_trains(model, inputs, predict)[name][0].currents
                 layer.weight.mul_(_gain(name, neuron, currents, firing))
                 if name == answering and bias is not None:
-                    steady = torch.ones_like(currents[: math.ceil(_ANSWER_AT * len(currents))])
+                    steps = math.ceil(_ANSWER_AT * _window(neuron, currents))
+                    steady = torch.ones_like(currents[:steps])
                     bias.fill_(_gain(name, neuron, steady, 0.5))
                     layer.weight.mul_(_ANSWER_GAIN)
     except BaseException:
@@ -116,6 +117,10 @@ def _can_be_scaled(layer: nn.Module) -> bool:
     return isinstance(getattr(layer, "weight", None), nn.Parameter)
 
 
+def _window(neuron: Any, currents: Tensor) -> int:
+    return min(neuron.window or len(currents), len(currents))
+
+
 def _gain(name: str, neuron: nn.Module, currents: Tensor, firing: float) -> float:
     """The least factor on ``currents`` under which the share ``firing`` fires, by bisection."""
 
@@ -124,7 +129,9 @@ def _gain(name: str, neuron: nn.Module, currents: Tensor, firing: float) -> floa
             # Each host's way to take a whole window at once.
             vars(neuron).update(_step_mode="m", multi_step=True, _folded_steps=None)
             spikes = spikes_of(neuron(currents * 2**octaves)).count_nonzero()
-        return float(spikes) / currents[0].numel()
+        return float(spikes) / (
+            currents[0].numel() * math.ceil(len(currents) / _window(neuron, currents))
+        )
 
     low, high = -_OCTAVES, _OCTAVES
     if (most := share(high)) == 0:

@@ -1,7 +1,7 @@
 """Lapis attention between trains of spikes, for any host."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lapis_snn.energy.host_watcher import CountedByFormula
 from lapis_snn.functional.attention import check_normalize
 from lapis_snn.graph.cost import Cost, Work, signed_bits
 from lapis_snn.neurons.dynamics import operations_are_counted
+from lapis_snn.neurons.windows import checked_window
 from lapis_snn.nn.converted_attention import one_hot
 from lapis_snn.nn.layouts import check_layout, from_tokens, to_tokens
 
@@ -34,6 +35,8 @@ class SpikeTimeAttention(CountedByFormula):
         normalize: ``"pow2"`` or ``"exact"``.
         causal: Let step t see only the spikes up to t, by clipping latencies to t + 1.
             Otherwise one matrix of affinities, made from the whole window, serves every step.
+        window: Measure first-spike times anew every so many steps. By default the whole input
+            is one window. Only the causal form takes a last window that is not full.
 
     >>> early_and_late = torch.eye(2).view(2, 1, 2, 1)
     >>> attention = SpikeTimeAttention(heads=1, tau=0.01, gain=1.0)
@@ -42,6 +45,7 @@ class SpikeTimeAttention(CountedByFormula):
     """
 
     tau_follows_input: Tensor | None
+    window: int | None = None
     # A single step is usually a step of the caller's loop, passed by mistake. `replace_attention`
     # knows that a layer takes whole windows, and in a window of one the distance is Hamming's.
     _may_get_one_step = False
@@ -55,14 +59,18 @@ class SpikeTimeAttention(CountedByFormula):
         gain: float = 4.0,
         normalize: str = "pow2",
         causal: bool = False,
+        window: int | None = None,
     ) -> None:
         super().__init__()
         check_heads(heads, heads)
         check_layout(layout or "")
         check_normalize(normalize)
+        if window == 1:
+            raise ValueError("a window of 1 step carries no timing; pass window=2 or more")
         if tau is not None and not 0 < tau < math.inf:
             raise ValueError(f"tau must be positive and finite, got {tau}")
         self.heads, self.layout, self.normalize, self.causal = heads, layout, normalize, causal
+        self.window = checked_window(window)
         self.log_tau = nn.Parameter(torch.full((heads,), math.log(tau or 2.0)))
         self.gain = nn.Parameter(torch.full((heads,), float(gain)))
         # A key of the state_dict only where it holds, so that one without it means a plain tau.
@@ -71,7 +79,7 @@ class SpikeTimeAttention(CountedByFormula):
     def extra_repr(self) -> str:
         return (
             f"heads={self.heads}, layout={self.layout}, normalize={self.normalize}, "
-            f"causal={self.causal}"
+            f"causal={self.causal}, window={self.window}"
         )
 
     def forward(
@@ -85,27 +93,42 @@ class SpikeTimeAttention(CountedByFormula):
             v: Spikes with k's tokens.
             mask: Booleans that broadcast to ``[B, heads, queries, keys]``; True attends.
             latest: The window is still going on: q and k hold its steps so far, and v and the
-                result only the newest.
+                result only the newest. Only the causal form takes several.
         """
         self._check(q, k, v, latest)
         shape = q.shape
         q, k, v = (self._split_heads(spikes) for spikes in (q, k, v))
-        q_latencies, k_latencies = _running_latencies(q), _running_latencies(k)
-        if self.causal and not latest:
-            steps = zip(q_latencies, k_latencies, v.split(1), strict=True)
-            mixed = torch.cat([self._mix(*x, seen, mask) for seen, x in enumerate(steps, 1)])
-        else:
-            mixed = self._mix(q_latencies[-1], k_latencies[-1], v, len(q), mask)
+        moments = self._moments(q, k)[-self._matrices(len(v)) :]
+        parts = [
+            self._mix(q_latencies, k_latencies, values, seen, mask)
+            for (q_latencies, k_latencies, seen), values in zip(
+                moments, v.chunk(len(moments)), strict=True
+            )
+        ]
+        mixed = torch.cat(parts) if len(parts) > 1 else parts[0]
         currents = (mixed * self.gain.view(-1, 1, 1)).transpose(2, 3).flatten(3)
         if v.is_floating_point():
             currents = currents.to(v.dtype)
         return from_tokens(currents, self.layout, shape)
 
+    def _moments(self, q: Tensor, k: Tensor) -> list[tuple[Tensor, Tensor, int]]:
+        """For each matrix of affinities: the latencies of q and k, and the steps that they span."""
+        moments = []
+        for pair in zip(*(x.split(self.window or len(q)) for x in (q, k)), strict=True):
+            each_step = list(zip(*map(_running_latencies, pair), count(1), strict=False))
+            moments += each_step if self.causal else each_step[-1:]
+        return moments
+
+    def _matrices(self, steps: int) -> int:
+        """How many matrices of affinities serve this many steps of v."""
+        return steps if self.causal else math.ceil(steps / (self.window or steps))
+
     def _received(self, q: Tensor, k: Tensor) -> Tensor:
-        """The weight ``[B, M]`` that each key gets in a window, over all heads and queries."""
-        steps, (q, k) = len(q), (_running_latencies(self._split_heads(x))[-1] for x in (q, k))
-        weights = self._mix(q, k, one_hot(k[:, 0], self.heads)[None], steps, None)[0]
-        return (weights / weights.sum(3, keepdim=True)).sum((1, 2))
+        """The weight ``[B, M]`` that each key gets, over all matrices, heads and queries."""
+        moments = self._moments(self._split_heads(q), self._split_heads(k))
+        keys = one_hot(moments[0][1][:, 0], self.heads)[None]
+        weights = torch.cat([self._mix(*pair, keys, seen, None) for *pair, seen in moments])
+        return (weights / weights.sum(4, keepdim=True)).sum((0, 2, 3))
 
     def _split_heads(self, spikes: Tensor) -> Tensor:
         """View spikes as ``[T, B, heads, N, channels]``."""
@@ -133,8 +156,8 @@ class SpikeTimeAttention(CountedByFormula):
         """What `energy.estimate` counts for a call, beside dot-product attention at each step."""
         steps, samples, heads, queries, width = self._split_heads(q).shape
         keys = self._split_heads(k).shape[3]
-        matrices = len(v) if self.causal else 1
-        pairs = matrices * samples * heads * queries * keys
+        steps = min(steps, self.window or steps)
+        pairs = self._matrices(len(v)) * samples * heads * queries * keys
         channels, spikes = pairs * width, queries * int(v.count_nonzero())
         work = [
             Work("distance", 2 * channels, signed_bits(steps)),
@@ -166,8 +189,14 @@ class SpikeTimeAttention(CountedByFormula):
                 f"q, k and v must be shaped [{', '.join(self.layout)}], got {shapes}; "
                 "pass whole windows, and name their layout"
             )
-        if len(k) != len(q) or len(v) != (1 if latest else len(q)):
+        newest = range(1, len(q) + 1) if self.causal else [1]
+        if len(k) != len(q) or len(v) not in (newest if latest else [len(q)]):
             raise ValueError(f"q, k and v must cover the same steps, got shapes {shapes}")
+        if self.window and len(q) % self.window and not (latest or self.causal):
+            raise ValueError(
+                f"{len(q)} steps do not fill windows of {self.window}; pass a multiple of "
+                f"{self.window}, or use causal=True"
+            )
         if len(q) < 2 and not (latest or self._may_get_one_step):
             raise ValueError(
                 f"a window of {len(q)} step carries no timing; pass at least 2 steps along the "
@@ -178,7 +207,7 @@ class SpikeTimeAttention(CountedByFormula):
 def check_heads(channels: int, heads: int) -> None:
     check_count("heads", heads)
     if channels < 1 or channels % heads:
-        divisors = [str(count) for count in range(1, channels + 1) if channels % count == 0]
+        divisors = [str(n) for n in range(1, channels + 1) if channels % n == 0]
         raise ValueError(
             f"{channels} channels do not divide into {heads} heads; "
             f"pass one of {', '.join(divisors)} as the number of heads"

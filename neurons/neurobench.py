@@ -40,7 +40,7 @@ class _AttentionHook:
         q, k, v = (inputs[name] for name in "qkv")
         channels = q.shape[attention.layout.index("C")]
         queries = q[0, :1].numel() // channels
-        matrices = len(v) if attention.causal else 1
+        matrices = attention._matrices(len(v))
         # For each pair of tokens and each channel, one subtraction and one addition.
         distances = 2 * matrices * queries * k[0].numel()
         self.effective += distances + queries * int(v.count_nonzero())

@@ -30,6 +30,8 @@ class LapisAttention(Resettable, AttentionLayer):
         gain: The first value of the factor on the mixed spikes.
         normalize: ``"pow2"`` or ``"exact"``.
         causal: Let step t see only the spikes up to t.
+        window: Start from rest every so many steps, as if the layer were reset. The causal form
+            takes the steps in pieces of any length, and the other whole windows.
         multi_step: False takes one step a call, and keeps its state as a neuron with
             ``init_hidden=True`` does. That needs ``causal=True``.
         **neuron_kwargs: Further arguments of ``spiking_neuron``.
@@ -53,6 +55,7 @@ class LapisAttention(Resettable, AttentionLayer):
         gain: float = 4.0,
         normalize: str = "pow2",
         causal: bool = False,
+        window: int | None = None,
         multi_step: bool = True,
         **neuron_kwargs: Any,
     ) -> None:
@@ -80,6 +83,7 @@ class LapisAttention(Resettable, AttentionLayer):
             gain=gain,
             normalize=normalize,
             causal=causal,
+            window=window,
         )
         self.multi_step = multi_step
         self.mem = torch.zeros(0)
@@ -89,15 +93,18 @@ class LapisAttention(Resettable, AttentionLayer):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """``mask`` holds booleans that broadcast to ``[B, heads, N, N]``; True attends."""
-        if not self.multi_step:
-            history = None if self._neurons_were_reset() else self.mem
-            spikes, self.mem = self._attend_step(x, mask, history)
-            self._membrane = self.qkv_lif.mem
-            return spikes
-        try:
-            return self._attend_window(x, mask)
-        finally:
+        if self.multi_step and not (self.lapis.causal and self.lapis.window):
+            try:
+                return self._attend(x, mask, None, goes_on=False)[0]
+            finally:
+                self.reset_mem()
+        history = None if self._neurons_were_reset() else self.mem
+        steps = x if self.multi_step else x[None]
+        spikes, self.mem = self._attend(steps, mask, history, goes_on=True)
+        self._membrane = self.qkv_lif.mem
+        if len(self.mem) == self.lapis.window:
             self.reset_mem()
+        return spikes if self.multi_step else spikes[0]
 
     def _neurons_were_reset(self) -> bool:
         """A reset may visit the neurons alone. Zeros that they computed themselves are no reset."""

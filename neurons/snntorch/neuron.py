@@ -13,8 +13,9 @@ from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.neurons import dynamics
 from lapis_snn.neurons.snntorch.resetting import Resettable, enlist
 from lapis_snn.neurons.snntorch.surrogates import opened
+from lapis_snn.neurons.windows import checked_window, taken_after
 from lapis_snn.ops.ttfs_lif import reference
-from lapis_snn.ops.ttfs_lif.reference import Dynamics
+from lapis_snn.ops.ttfs_lif.reference import Dynamics, Window
 
 
 class TTFSLeaky(Resettable, Leaky):
@@ -31,6 +32,8 @@ class TTFSLeaky(Resettable, Leaky):
         *host_args: The further arguments of ``Leaky``.
         multi_step: Take ``[T, ...]`` and return every step's spikes, with the last membrane.
             This equals T single steps, and is faster.
+        window: Start from rest every so many steps, as if it were reset. The steps may come in
+            pieces of any length. The neuron counts them, so it can serve only one layer.
         **host_kwargs: The further arguments of ``Leaky``.
 
     >>> neuron = TTFSLeaky(beta=0.5, multi_step=True)
@@ -39,20 +42,25 @@ class TTFSLeaky(Resettable, Leaky):
     [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0]]
     """
 
+    window: int | None = None
+    # With a window: the steps that it has had, the membrane after them, and whether that is all 0.
+    _progress: tuple[int, Tensor, Tensor] | None = None
+
     def __init__(
         self,
         beta: float | Tensor,
         threshold: float | Tensor = 1.0,
         *host_args: Any,
         multi_step: bool = False,
+        window: int | None = None,
         **host_kwargs: Any,
     ) -> None:
         super().__init__(beta, threshold, *host_args, **host_kwargs)
         check_binary(self.spike_grad, "a TTFSLeaky sends one spike")
-        self._fire_once(multi_step)
+        self._fire_once(multi_step, checked_window(window))
 
-    def _fire_once(self, multi_step: bool) -> None:
-        self.multi_step = multi_step
+    def _fire_once(self, multi_step: bool, window: int | None) -> None:
+        self.multi_step, self.window = multi_step, window
         self.reset_delay = True
         self.spike_grad: Callable[[Tensor], Tensor] = opened(self.spike_grad)
         enlist(self)
@@ -64,7 +72,7 @@ class TTFSLeaky(Resettable, Leaky):
 
     def reset_mem(self) -> Tensor:
         """Start a new window, and return the membrane at rest."""
-        self._mem_of_spent = None
+        self._mem_of_spent = self._progress = None
         return super().reset_mem()
 
     @property
@@ -78,11 +86,24 @@ class TTFSLeaky(Resettable, Leaky):
         dynamics.check_steps(currents)
         mem, fired = self._state_for(currents.detach()[0], self.mem if mem is None else mem)
         run = self._run_through_host if self.inhibition or self.state_quant else self._run
-        spikes, self.mem, fired = run(currents, mem, fired)
+        taken = self._steps_taken(mem)
+        spikes, self.mem, fired, _ = dynamics.run_windows(
+            run, currents, mem, fired, taken, self.window
+        )
+        if self.window:
+            taken = taken_after(len(currents), taken, self.window)
+            self._progress = taken, self.mem.detach(), ~self.mem.any()
         self._mem_of_spent = self.mem.detach().masked_fill(~fired, torch.nan)
         if not self.multi_step:
             spikes = spikes.squeeze(0)
         return spikes if self.init_hidden and not self.output else (spikes, self.mem)
+
+    def _steps_taken(self, mem: Tensor) -> int:
+        """Zeroing the membrane starts a new window. Zeros that the neuron computed do not."""
+        if self._progress is None:
+            return 0
+        taken, computed, was_zero = self._progress
+        return taken if mem.any() or (was_zero and mem.is_set_to(computed)) else 0
 
     def _state_for(self, x: Tensor, mem: Tensor) -> tuple[Tensor, Tensor]:
         """The membrane fitted to a step of input, and which of its neurons have fired."""
@@ -99,7 +120,7 @@ class TTFSLeaky(Resettable, Leaky):
             fired = fired | (mem == self._mem_of_spent.to(mem))
         return mem, fired
 
-    def _run(self, currents: Tensor, mem: Tensor, fired: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _run(self, currents: Tensor, mem: Tensor, fired: Tensor) -> Window:
         # DistributedDataParallel rewrites buffers at every step, so the graph keeps copies.
         constants = Dynamics(
             charge=reference.SCALE,
@@ -108,12 +129,10 @@ class TTFSLeaky(Resettable, Leaky):
             surrogate=self.spike_grad,
             known_surrogate=getattr(self.spike_grad, "known", None),
         )
-        spikes, mem, fired, _ = dynamics.run(currents, mem, fired, constants)
-        return spikes * self.graded_spikes_factor.clone(), mem, fired
+        found = dynamics.run(currents, mem, fired, constants)
+        return found._replace(spikes=found.spikes * self.graded_spikes_factor.clone())
 
-    def _run_through_host(
-        self, currents: Tensor, mem: Tensor, fired: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _run_through_host(self, currents: Tensor, mem: Tensor, fired: Tensor) -> Window:
         """Inhibition and quantised state are the host's code; it sees spent neurons at rest."""
         spikes = []
         for current in currents.unbind():
@@ -121,7 +140,7 @@ class TTFSLeaky(Resettable, Leaky):
             spike = spikes_of(super().forward(current.masked_fill(fired, 0))).masked_fill(fired, 0)
             mem, fired = torch.where(fired, mem, self.mem), fired | (spike != 0)
             spikes.append(spike)
-        return torch.stack(spikes), mem, fired
+        return Window(torch.stack(spikes), mem, fired, None)
 
     def __getattr__(self, name: str) -> Any:
         # snntorch's AttributeMonitor calls this method directly, also for plain attributes.

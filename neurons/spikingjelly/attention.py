@@ -25,6 +25,8 @@ class LapisAttention(base.MemoryModule, AttentionLayer):
         gain: The first value of the factor on the mixed spikes.
         normalize: ``"pow2"`` or ``"exact"``.
         causal: Let step t see only the spikes up to t.
+        window: Start from rest every so many steps, as if the layer were reset. The causal form
+            takes the steps in pieces of any length, and the other whole windows.
         step_mode: ``"m"`` takes a whole window. ``"s"`` takes a step, and needs ``causal=True``.
         **neuron_kwargs: Arguments of ``spiking_neuron``.
 
@@ -48,6 +50,7 @@ class LapisAttention(base.MemoryModule, AttentionLayer):
         gain: float = 4.0,
         normalize: str = "pow2",
         causal: bool = False,
+        window: int | None = None,
         step_mode: str = "m",
         **neuron_kwargs: Any,
     ) -> None:
@@ -70,6 +73,7 @@ class LapisAttention(base.MemoryModule, AttentionLayer):
             gain=gain,
             normalize=normalize,
             causal=causal,
+            window=window,
         )
         if "v_threshold" not in neuron_kwargs and isinstance(
             getattr(self.attn_lif, "v_threshold", None), float
@@ -85,7 +89,10 @@ class LapisAttention(base.MemoryModule, AttentionLayer):
         return f"dim={self.dim}, layout={self.layout}, step_mode={self.step_mode}"
 
     def multi_step_forward(self, x_seq: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._attend_window(x_seq, mask)
+        if not (self.lapis.causal and self.lapis.window):
+            return self._attend(x_seq, mask, None, goes_on=False)[0]
+        spikes, self.history = self._attend(x_seq, mask, self.history, goes_on=True)
+        return spikes
 
     def single_step_forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if not self.lapis.causal:
@@ -93,5 +100,5 @@ class LapisAttention(base.MemoryModule, AttentionLayer):
                 'one step carries no timing; pass the whole window with step_mode="m", '
                 "or build the layer with causal=True"
             )
-        spikes, self.history = self._attend_step(x, mask, self.history)
-        return spikes
+        spikes, self.history = self._attend(x[None], mask, self.history, goes_on=True)
+        return spikes[0]

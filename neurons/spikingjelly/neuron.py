@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from lapis_snn.hosts.spike_levels import check_binary
 from lapis_snn.neurons import dynamics
+from lapis_snn.neurons.windows import checked_window, taken_after
 from lapis_snn.ops.ttfs_lif import reference
-from lapis_snn.ops.ttfs_lif.reference import Dynamics, KnownSurrogate, Window
+from lapis_snn.ops.ttfs_lif.reference import Dynamics, KnownSurrogate
 
 States = tuple[Any, ...]
 
@@ -41,6 +43,8 @@ class TTFSLIFNode(BaseNode):
             before ``learn_tau`` are those of ``LIFNode``.
         learn_tau: Learn tau as ``ParametricLIFNode`` does, through ``1 / tau = sigmoid(w)``.
         learn_threshold: Make ``v_threshold`` a parameter.
+        window: Start from rest every so many steps, as if ``reset_net`` were called. The steps
+            may come in pieces of any length, and the memory ``steps_taken`` counts them.
         backend: Any of the host's names, which changes nothing: the neuron picks its own kernel.
 
     >>> neuron = TTFSLIFNode(step_mode="m")
@@ -50,6 +54,7 @@ class TTFSLIFNode(BaseNode):
 
     v: Tensor | float
     fired: Tensor | bool
+    window: int | None = None
     # Where a layer hands over [T * B, ...], `replace_neurons` has it tell T.
     _folded_steps: int | None = None
 
@@ -65,6 +70,7 @@ class TTFSLIFNode(BaseNode):
         *host_args: Any,
         learn_tau: bool = False,
         learn_threshold: bool = False,
+        window: int | None = None,
         backend: str = "torch",
         **host_kwargs: Any,
     ) -> None:
@@ -88,6 +94,9 @@ class TTFSLIFNode(BaseNode):
         if learn_threshold:
             self.v_threshold = nn.Parameter(torch.tensor(float(v_threshold)))
         self.register_memory("fired", False)
+        self.window = checked_window(window)
+        if self.window:
+            self.register_memory("steps_taken", 0)
 
     @property
     def tau(self) -> Tensor | float:
@@ -108,19 +117,17 @@ class TTFSLIFNode(BaseNode):
         return (
             f"tau={tau:g}, v_threshold={threshold:g}, v_reset={self.v_reset}, "
             f"detach_reset={self.detach_reset}, step_mode={self.step_mode}"
+            + (f", window={self.window}" if self.window else "")
         )
 
     def single_step_forward(self, x: Tensor) -> Tensor:
         if FUNCTIONAL_HOST:
             return super().single_step_forward(x)
-        spikes, self.v, self.fired, _ = self._run(x[None], (self.v, self.fired))
-        return spikes.squeeze(0)
+        return self._advance(x[None])[0].squeeze(0)
 
     def multi_step_forward(self, x_seq: Tensor) -> Tensor:
         window = x_seq.unflatten(0, (self._folded_steps, -1)) if self._folded_steps else x_seq
-        spikes, self.v, self.fired, trace = self._run(
-            window, (self.v, self.fired), self.store_v_seq
-        )
+        spikes, trace = self._advance(window, self.store_v_seq)
         if self.store_v_seq:
             self.v_seq = trace
         return spikes.flatten(0, 1) if self._folded_steps else spikes
@@ -128,37 +135,50 @@ class TTFSLIFNode(BaseNode):
     def single_step_functional_forward(
         self, inputs: tuple[Tensor, ...], states: States
     ) -> tuple[tuple[Tensor], States]:
-        window = self._run(inputs[0][None], states)
-        return (window.spikes.squeeze(0),), (window.membrane, window.fired)
+        spikes, _, states = self._run(inputs[0][None], states)
+        return (spikes.squeeze(0),), states
 
     def multi_step_functional_forward(
         self, inputs: tuple[Tensor, ...], states: States
     ) -> tuple[tuple[Tensor], States]:
-        window = self._run(inputs[0], states)
-        return (window.spikes,), (window.membrane, window.fired)
+        spikes, _, states = self._run(inputs[0], states)
+        return (spikes,), states
 
     def materialize_states(
         self, inputs: tuple[Tensor, ...], states: States, step_mode: str
-    ) -> tuple[Tensor, Tensor]:
-        """Fit ``v`` and ``fired`` to the input. Whenever ``v`` starts afresh, ``fired`` does."""
+    ) -> States:
+        """Fit ``v`` and ``fired`` to the input. Whenever ``v`` starts afresh, the window does."""
         x = inputs[0][0] if step_mode == "m" else inputs[0]
-        v, fired = states
+        v, fired, *taken = states
         dtype = dynamics.membrane_dtype(x)
         if not isinstance(v, Tensor) or v.shape != x.shape:
             start = self.v_reset or 0.0 if isinstance(v, Tensor) else v
-            v, fired = torch.full_like(x, start, dtype=dtype), False
+            v, fired, taken = torch.full_like(x, start, dtype=dtype), False, [0] * len(taken)
         if not isinstance(fired, Tensor) or fired.shape != x.shape:
             fired = torch.zeros_like(x, dtype=torch.bool)
-        return v.to(x.device, dtype), fired.to(x.device, torch.bool)
+        return v.to(x.device, dtype), fired.to(x.device, torch.bool), *taken
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies keep the state's values, and leave behind a graph that could not be copied."""
         state = _detached(super().__getstate__())
         return state | {"_memories": _detached(self._memories)}
 
-    def _run(self, currents: Tensor, states: States, keep_trace: bool = False) -> Window:
+    def _advance(self, currents: Tensor, keep_trace: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Run on the neuron's own memories."""
+        names = ("v", "fired", "steps_taken") if self.window else ("v", "fired")
+        before = tuple(getattr(self, name) for name in names)
+        spikes, trace, after = self._run(currents, before, keep_trace)
+        for name, state in zip(names, after, strict=True):
+            setattr(self, name, state)
+        return spikes, trace
+
+    def _run(
+        self, currents: Tensor, states: States, keep_trace: bool = False
+    ) -> tuple[Tensor, Tensor | None, States]:
+        """The spikes, on request each step's membrane, and the states after the last step."""
         dynamics.check_steps(currents)
-        v, fired = self.materialize_states((currents,), states, "m")
+        v, fired, *counted = self.materialize_states((currents,), states, "m")
+        taken = counted[0] if self.window else 0
         constants = Dynamics(
             charge=reference.DECAY_INPUT if self.decay_input else reference.KEEP_INPUT,
             leak=self.tau,
@@ -169,7 +189,12 @@ class TTFSLIFNode(BaseNode):
             reset=reference.SUBTRACT if self.v_reset is None else reference.TO_REST,
             detach_reset=self.detach_reset,
         )
-        return dynamics.run(currents, v, fired, constants, keep_trace)
+        advance = partial(dynamics.run, dynamics=constants, keep_trace=keep_trace)
+        spikes, v, fired, trace = dynamics.run_windows(
+            advance, currents, v, fired, taken, self.window, constants.rest
+        )
+        counted = [taken_after(len(currents), taken, self.window)] if self.window else []
+        return spikes, trace, (v, fired, *counted)
 
 
 def _check_backend(backend: str, step_mode: str) -> None:

@@ -18,13 +18,14 @@ class Spikingjelly:
     reset = staticmethod(functional.reset_net)
 
     @staticmethod
-    def neuron(multi_step=True, learn=False):
+    def neuron(multi_step=True, learn=False, **options):
         return for_spikingjelly.TTFSLIFNode(
             tau=5.0,
             decay_input=False,
             step_mode="m" if multi_step else "s",
             learn_tau=learn,
             learn_threshold=learn,
+            **options,
         )
 
     @staticmethod
@@ -45,9 +46,14 @@ class Snntorch:
     reset = staticmethod(snntorch_utils.reset)
 
     @staticmethod
-    def neuron(multi_step=True, learn=False):
+    def neuron(multi_step=True, learn=False, **options):
         return for_snntorch.TTFSLeaky(
-            0.8, init_hidden=True, multi_step=multi_step, learn_beta=learn, learn_threshold=learn
+            0.8,
+            init_hidden=True,
+            multi_step=multi_step,
+            learn_beta=learn,
+            learn_threshold=learn,
+            **options,
         )
 
     @staticmethod

@@ -71,6 +71,7 @@ def replace_attention(
     gain: float | None = None,
     normalize: str = "pow2",
     causal: bool = False,
+    window: int | None = None,
 ) -> Model:
     """Make every token-pair attention in ``model`` a Lapis attention, in place.
 
@@ -87,6 +88,7 @@ def replace_attention(
             times the threshold of the neurons that take the product, which makes them fire; else 4.
         normalize: ``"pow2"`` or ``"exact"``.
         causal: Let step t see only the spikes up to t.
+        window: Measure first-spike times anew every so many steps. Each call starts a window.
 
     Returns:
         ``model``.
@@ -120,6 +122,7 @@ def replace_attention(
             gain=8 * _next_threshold(module, form) if gain is None else gain,
             normalize=normalize,
             causal=causal,
+            window=window,
         )
         for module, form in chosen.values()
     ]

@@ -20,7 +20,7 @@ _NODES = ("LIFNode", "IFNode", "ParametricLIFNode")
 _KINDS = (*_NODES, *(f"MultiStep{name}" for name in _NODES))
 
 
-def replace_neurons(model: Model, names: Names = None) -> Model:
+def replace_neurons(model: Model, names: Names = None, *, window: int | None = None) -> Model:
     """Make LIF, IF and parametric LIF neurons fire once, in place.
 
     Each becomes a `TTFSLIFNode` with the same settings, step mode, parameters and hooks, so
@@ -30,6 +30,7 @@ def replace_neurons(model: Model, names: Names = None) -> Model:
     Args:
         model: Any module.
         names: Of neurons, or of modules that hold them; ``*`` stands for any text. By default all.
+        window: They start from rest every so many steps. By default only a reset does that.
 
     Returns:
         ``model``.
@@ -43,7 +44,7 @@ def replace_neurons(model: Model, names: Names = None) -> Model:
     """
     chosen = choose_neurons(model, names, "spikingjelly", _KINDS)
     folded = list(_folded(model, chosen))
-    for old, new in [(old, _fire_once_form(old)) for old in chosen]:
+    for old, new in [(old, _fire_once_form(old, window)) for old in chosen]:
         # The object stays, so that whatever refers to it still does: also reset_net's cache.
         vars(old).clear()
         vars(old).update(vars(new))
@@ -76,7 +77,7 @@ def _tell_steps(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
     vars(layer.get_submodule(name))["_folded_steps"] = len(first_input(args, kwargs))
 
 
-def _fire_once_form(old: Any) -> TTFSLIFNode:
+def _fire_once_form(old: Any, window: int | None) -> TTFSLIFNode:
     is_parametric = hasattr(old, "w")
     threshold = old.v_threshold
     new: Any = TTFSLIFNode(
@@ -89,6 +90,7 @@ def _fire_once_form(old: Any) -> TTFSLIFNode:
         "m" if declares_windows(old) else "s",
         # clock_driven's multi-step neurons always keep v_seq.
         store_v_seq=getattr(old, "store_v_seq", hasattr(old, "v_seq")),
+        window=window,
     )
     if is_parametric:
         new.w = old.w
