@@ -118,7 +118,7 @@ def _with_exact_layers(
     layers, faults, names = [], [], dict[str, str]()
     for name, module, inputs in traced.layers:
         path = re.sub(rf"(^|\.)({SYNAPSES}|(act_quant\.)?act_quant)(_\d+)?$", "", name)
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d) and path != name:
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) and path != name:
             twin = quantized_twin(module, 8)
             twin.weight, twin.bias, twin.scaled_input = module.weight, None, False
             bias = None if module.bias is None else module.bias.double()

@@ -249,7 +249,7 @@ def _synapses(node: Linear | Conv, layers: ModuleType) -> nn.Module:
         if isinstance(node, Linear):
             layer = layers.Linear(inputs, outputs, bias=False)
         else:
-            layer = (layers.Conv1d if len(size) == 1 else layers.Conv2d)(
+            layer = getattr(layers, f"Conv{len(size)}d")(
                 inputs * node.groups,
                 outputs,
                 tuple(size),

@@ -22,7 +22,10 @@ from lapis_snn.functional.coding import MAX_WINDOW
 # The name of the layer that holds the integer weights, within its stand-in.
 SYNAPSES = "synapses"
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 _RISING = ("Identity", "ReLU", "ReLU6", "Hardtanh", "Sigmoid", "Tanh")
 # The share of a layer's largest sum by which float32 may miss it, and twice what chance puts
 # that near to a threshold at 8 bits.

@@ -194,6 +194,8 @@ class _Recorder(fx.Tracer):
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
+        if target is torch.stack:
+            return _stacked(*args, **kwargs)
         run = getattr(Tensor, target) if kind == "call_method" else target
         if (lender := _LENDERS.get(getattr(target, "__name__", target))) is not None:
             args = (*args[:lender], *_values(args[lender : lender + 1]), *args[lender + 1 :])
@@ -259,6 +261,12 @@ def _nothing_wrapped() -> Iterator[None]:
         yield
     finally:
         wrapped.update(hidden)
+
+
+def _stacked(tensors: Any, dim: int = 0, *, axis: int | None = None) -> Tensor:
+    """``torch.stack``, by operations whose layout of samples can be followed."""
+    dim = dim if axis is None else axis
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
 def _like_input(x: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from lapis_snn.common.batches import MASK_KEYWORD, Inputs, count_samples
+from lapis_snn.converters.frontend.frames import with_fewer_swaps
 from lapis_snn.converters.frontend.layout import Layout, find_layout
 from lapis_snn.converters.frontend.record import DATA_DEPENDENT, Place, Recording, record
 from lapis_snn.converters.frontend.translate import (
@@ -85,7 +86,7 @@ def trace(model: nn.Module, example: Inputs, kept: Collection[type[nn.Module]]) 
             names[node] = add(calls[node], node)
     inputs = {keyword: names.get(node) for keyword, node in recording.inputs.items()}
     signature = Signature(inputs, recording.returns).renamed({}, names)  # type: ignore[arg-type]
-    return QuantizedNetwork(layers.values(), signature=signature).eval()
+    return with_fewer_swaps(QuantizedNetwork(layers.values(), signature=signature)).eval()
 
 
 def _with_last_softmax(node: Any) -> Any:
@@ -187,7 +188,7 @@ def _in_results(model: nn.Module, recording: Recording) -> Iterator[tuple[Place,
 def _in_untaken_branches(recording: Recording) -> Iterator[tuple[Place, str]]:
     """The example takes one branch; layers that it missed are judged by their type alone."""
     known = {name.replace("_", "") for name in TRANSLATIONS} - {"softmax", "logsoftmax"}
-    known |= {"batchnorm1d", "batchnorm2d", "identity", "multiheadattention"}
+    known |= {"batchnorm1d", "batchnorm2d", "batchnorm3d", "identity", "multiheadattention"}
     for branching, reason in recording.faults:
         if reason == DATA_DEPENDENT:
             for path, module in branching.module.named_modules(prefix=branching.path):

@@ -159,12 +159,6 @@ def is_batch_first(node: Node) -> bool:
     return layout_of(node).axis == 0 and len(sample_shape(node)) < rank(node)
 
 
-def expect_channels(node: Node, axes: int) -> None:
-    """Refuse anything but ``[batch, channels]`` and ``axes`` more."""
-    expect(rank(node) == axes + 2, "its input needs a channel axis; add one with unsqueeze(1)")
-    expect(is_batch_first(node), BATCH_FIRST)
-
-
 def expect_broadcast(node: Node, x: Node) -> None:
     """Refuse an operand whose samples do not meet their own in ``node``."""
     alike = rank(x) == rank(node) and len(sample_shape(x)) == len(sample_shape(node))

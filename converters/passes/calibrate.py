@@ -23,7 +23,7 @@ from lapis_snn.nn.network import Layer, QuantizedNetwork
 from lapis_snn.nn.staircase import Staircase
 
 # By exact type, since our quantised layers derive from them.
-_FLOAT_SYNAPSES = (nn.Linear, nn.Conv1d, nn.Conv2d)
+_FLOAT_SYNAPSES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _FITTED = (*_FLOAT_SYNAPSES, Neurons, SoftmaxAttention)
 # A layer runs on pieces that give about this many values.
 _VALUES_AT_ONCE = 2**21

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from lapis_snn.converters.rules.pool import MAX_POOLS
 from lapis_snn.hosts.neurons import is_synapses
 from lapis_snn.nn import Quantizer
 from lapis_snn.nn.converted_attention import ConvertedAttention
 from lapis_snn.nn.network import Layer, Network
-
-# A maximum is seldom among the small values that fall silent.
-_MAXIMA = (nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d)
 
 
 def correct_biases(qnn: Network[Layer], lost: dict[str, Tensor]) -> None:
@@ -26,7 +24,8 @@ def correct_biases(qnn: Network[Layer], lost: dict[str, Tensor]) -> None:
         elif isinstance(layer, ConvertedAttention):
             _add_to_bias(layer.query, lost.get(inputs[0]))
             _add_to_bias(layer.key, lost.get(inputs[1]))
-        elif not isinstance(layer, (Quantizer, *_MAXIMA)) and inputs and lost.keys() >= {*inputs}:
+        # A maximum is seldom among the small values that fall silent.
+        elif not isinstance(layer, (Quantizer, *MAX_POOLS)) and inputs and lost.keys() >= {*inputs}:
             lost[name] = layer(*(lost[source] for source in inputs))
 
 

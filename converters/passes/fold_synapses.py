@@ -9,7 +9,7 @@ from torch import nn
 
 from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def fold_synapses(network: QuantizedNetwork) -> QuantizedNetwork:
@@ -36,7 +36,7 @@ def fold_synapses(network: QuantizedNetwork) -> QuantizedNetwork:
 
 
 def _is_pointwise(layer: Any) -> bool:
-    if type(layer) not in (nn.Conv1d, nn.Conv2d):
+    if type(layer) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
         return type(layer) is nn.Linear
     is_padded = any(layer._reversed_padding_repeated_twice)
     return max(*layer.kernel_size, *layer.stride, layer.groups) == 1 and not is_padded

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lapis_snn.converters.passes.importance import of_samples
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.graph.sliding import windows
-from lapis_snn.nn import QuantizedConv1d, QuantizedConv2d, QuantizedLinear
+from lapis_snn.nn import QuantizedConv1d, QuantizedConv2d, QuantizedConv3d, QuantizedLinear
 from lapis_snn.nn.synapses import clips_weights, largest_weight, under_each_weight, weight_spacing
 
 _COLUMNS_AT_ONCE = 128
@@ -35,12 +35,12 @@ class Examples(NamedTuple):
     places: Tensor
 
 
-def quantized_twin(layer: nn.Linear | nn.Conv1d | nn.Conv2d, bits: int) -> Any:
+def quantized_twin(layer: nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d, bits: int) -> Any:
     """A quantised layer of the same shape, whose tensors `round_into` must still fill."""
     settings: Any = {"weight_bits": bits, "scaled_input": True, "device": "meta"}
     if isinstance(layer, nn.Linear):
         return QuantizedLinear(layer.in_features, layer.out_features, **settings)
-    conv = QuantizedConv1d if isinstance(layer, nn.Conv1d) else QuantizedConv2d
+    conv = (QuantizedConv1d, QuantizedConv2d, QuantizedConv3d)[len(layer.kernel_size) - 1]
     names = "in_channels out_channels kernel_size stride padding dilation groups"
     return conv(*(getattr(layer, name) for name in names.split()), **settings)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from lapis_snn.converters.rules.pool import MAX_POOLS
 from lapis_snn.nn import Quantizer, wiring
 from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to
 
@@ -12,7 +13,7 @@ from lapis_snn.nn.network import Layer, QuantizedNetwork, leading_to
 _DEVIATIONS = 3.5
 _KEEP_THE_RANGE = (
     *(wiring.Add, wiring.Concat, wiring.Permute, wiring.Reshape),
-    *(nn.ReLU, nn.MaxPool1d, nn.MaxPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
+    *(nn.ReLU, *MAX_POOLS),
 )
 
 
@@ -41,12 +42,16 @@ def with_stream_neurons(network: QuantizedNetwork) -> QuantizedNetwork:
 def _neurons_for(relu: Layer, layers: dict[str, Layer]) -> Quantizer | None:
     before = layers[relu.inputs[0]].module
     windows = [x.module.window for x in layers.values() if type(x.module) is Quantizer]
-    if isinstance(before, nn.BatchNorm1d | nn.BatchNorm2d) and before.affine and windows:
+    if (
+        isinstance(before, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+        and before.affine
+        and windows
+    ):
         tops = before.bias + _DEVIATIONS * before.weight.abs()
         # How many axes follow the channels of a BatchNorm1d is not known here.
-        is_image = isinstance(before, nn.BatchNorm2d)
-        neurons = Quantizer(max(windows), channels=(len(tops), 1, 1) if is_image else None)
-        tops = tops if is_image else tops.max()
+        places = {nn.BatchNorm2d: (1, 1), nn.BatchNorm3d: (1, 1, 1)}.get(type(before))
+        neurons = Quantizer(max(windows), channels=(len(tops), *places) if places else None)
+        tops = tops if places else tops.max()
     elif readers := list(_readers(relu.name, layers)):
         tops = torch.stack([_span(reader) for reader in readers]).max()
         neurons = Quantizer(max(reader.window for reader in readers))

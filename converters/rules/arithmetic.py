@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from lapis_snn.converters.frontend.frames import Sliding
 from lapis_snn.converters.frontend.translate import (
-    BATCH_FIRST,
     Call,
     Traced,
     expect,
@@ -44,16 +44,19 @@ def translate_batch_norm(
     eps: float = 1e-5,
 ) -> Call:
     expect(not training, "it uses each batch's own statistics; set track_running_stats=True")
-    expect(rank(input) <= 4, "it has more than two spatial axes")
-    norm: Any = nn.BatchNorm2d if rank(input) == 4 else nn.BatchNorm1d
-    if not is_batch_first(input):
-        # Tokens that were folded into the batch.
-        expect(rank(input) == 2 and layer_axis(input, 1), BATCH_FIRST)
-        norm = TokenNorm
-    # In evaluation, torch passes 0 for momentum=None.
-    layer = norm(input.meta["shape"][1], eps, momentum or None)
-    tensors = {"running_mean": running_mean, "running_var": running_var}
-    return Call(holding(layer, weight=weight, bias=bias, **tensors), [input])
+
+    def made(norm: Any) -> nn.Module:
+        # In evaluation, torch passes 0 for momentum=None.
+        layer = norm(input.meta["shape"][1], eps, momentum or None)
+        tensors = {"running_mean": running_mean, "running_var": running_var}
+        return holding(layer, weight=weight, bias=bias, **tensors)
+
+    if rank(input) > 2:
+        sliding = Sliding.over(input, rank(input) - 2)
+        return sliding.call(made(sliding.layer("BatchNorm")))
+    layer_axis(input, 1)
+    # Tokens or frames may have been folded into the batch.
+    return Call(made(nn.BatchNorm1d if is_batch_first(input) else TokenNorm), [input])
 
 
 @translates("add radd")
@@ -136,7 +139,7 @@ def _scale(builder: Builder, name: str, layer: wiring.Scale, x: Signal) -> Membr
 
 
 @lowers(
-    {nn.BatchNorm1d: _NORM, nn.BatchNorm2d: _NORM, TokenNorm: _NORM},
+    dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, TokenNorm), _NORM),
     gives=lambda layer, shape, x: Form.of("membrane", shape, -1 if type(layer) is TokenNorm else 1),
 )
 def batch_norm(builder: Builder, name: str, layer: nn.BatchNorm1d, x: Signal) -> Membrane:

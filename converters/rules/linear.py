@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from lapis_snn import graph
-from lapis_snn.converters.axes import per_axis
+from lapis_snn.converters.frontend.frames import Sliding
 from lapis_snn.converters.frontend.translate import (
     Call,
     Traced,
     constant,
     expect,
-    expect_channels,
     holding,
     layer_axis,
     translates,
@@ -22,7 +21,13 @@ from lapis_snn.converters.lowering.builder import Builder
 from lapis_snn.converters.lowering.membranes import Membrane, Signal
 from lapis_snn.converters.lowering.terms import FEWEST_BITS_FOR_A_SHIFT, Codes, Synapses
 from lapis_snn.converters.rules.rule import Form, Spikes, along, lowers, shape_after
-from lapis_snn.nn import LaplexLinear, QuantizedConv1d, QuantizedConv2d, QuantizedLinear
+from lapis_snn.nn import (
+    LaplexLinear,
+    QuantizedConv1d,
+    QuantizedConv2d,
+    QuantizedConv3d,
+    QuantizedLinear,
+)
 from lapis_snn.nn.synapses import round_weights, under_each_weight
 
 _CONV = (
@@ -59,7 +64,7 @@ def float_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return holding(layer, weight=weight, bias=bias)
 
 
-@translates("conv1d conv2d")
+@translates("conv1d conv2d conv3d")
 def convolution(
     node: Node,
     input: Node,
@@ -70,21 +75,19 @@ def convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Call:
-    axes = constant(weight).dim() - 2
-    expect_channels(input, axes)
-    conv: Any = (nn.Conv1d, nn.Conv2d)[axes - 1]
-    layer = conv(
+    sliding = Sliding.over(input, constant(weight).dim() - 2)
+    layer = sliding.layer("Conv")(
         weight.shape[1] * groups,
         len(weight),
-        tuple(weight.shape[2:]),
-        per_axis(stride, axes),
-        padding if isinstance(padding, str) else per_axis(padding, axes),
-        per_axis(dilation, axes),
+        sliding.setting(weight.shape[2:], 1),
+        sliding.setting(stride, 1),
+        padding if isinstance(padding, str) else sliding.setting(padding, 0),
+        sliding.setting(dilation, 1),
         groups,
         bias is not None,
         device="meta",
     )
-    return Call(holding(layer, weight=weight, bias=bias), [input])
+    return sliding.call(holding(layer, weight=weight.reshape(layer.weight.shape), bias=bias))
 
 
 @lowers(
@@ -114,10 +117,10 @@ def linear(builder: Builder, name: str, layer: Any, x: Signal) -> Membrane:
 
 
 @lowers(
-    {QuantizedConv1d: _CONV, QuantizedConv2d: _CONV},
+    dict.fromkeys((QuantizedConv1d, QuantizedConv2d, QuantizedConv3d), _CONV),
     needs=lambda layer: [Spikes(1, with_zero=any(layer._reversed_padding_repeated_twice))],
     gives=lambda layer, shape, x: Form.of("membrane", shape, 1),
-    floats=[nn.Conv1d, nn.Conv2d],
+    floats=[nn.Conv1d, nn.Conv2d, nn.Conv3d],
 )
 def _convolve(builder: Builder, name: str, layer: QuantizedConv2d, x: Signal) -> Membrane:
     x = expect_codes(x)

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from lapis_snn import graph
+from lapis_snn.converters.frontend.frames import reshaped
 from lapis_snn.converters.frontend.translate import (
     BATCH_FIRST,
     Call,
     argument,
+    constant,
     expect,
     holding,
     is_batch_first,
     layer_axis,
+    layout_of,
     operation_name,
     rank,
     sample_shape,
@@ -75,9 +78,16 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Call:
-    expect(is_batch_first(input), BATCH_FIRST)
-    layer = nn.GroupNorm(num_groups, input.meta["shape"][1], eps)
-    return Call(holding(layer, weight=weight, bias=bias), [input])
+    expect(layout_of(input).axis == 0, BATCH_FIRST)
+    if is_batch_first(input):
+        layer = nn.GroupNorm(num_groups, input.meta["shape"][1], eps)
+        return Call(holding(layer, weight=weight, bias=bias), [input])
+    # Each frame that was folded into the batch has groups of its own.
+    frames, channels, *sides = shape = sample_shape(input)
+    weight, bias = (x if x is None else constant(x).repeat(frames) for x in (weight, bias))
+    layer = nn.GroupNorm(frames * num_groups, frames * channels, eps)
+    x = reshaped(input, [frames * channels, *sides])
+    return reshaped(Call(holding(layer, weight=weight, bias=bias), [x]), shape)
 
 
 @translates("instance_norm")

@@ -26,7 +26,7 @@ from lapis_snn.converters.rules.arithmetic import offset_by
 from lapis_snn.converters.rules.rule import WITH_ZERO, Form, Shape, lowers, membrane, shape_after
 from lapis_snn.nn import wiring
 
-_MAXIMA = ("max_pool1d", "max_pool2d")
+_MAXIMA = ("max_pool1d", "max_pool2d", "max_pool3d")
 
 
 @translates("pad")

@@ -12,11 +12,11 @@ from torch.fx import Node
 
 from lapis_snn import graph
 from lapis_snn.converters.axes import per_axis
+from lapis_snn.converters.frontend.frames import Sliding
 from lapis_snn.converters.frontend.translate import (
     Call,
     Traced,
     expect,
-    expect_channels,
     layer_axis,
     operation_name,
     rank,
@@ -38,9 +38,15 @@ from lapis_snn.nn import Quantizer, wiring
 
 _MAX_POOL = "kernel_size stride padding dilation ceil_mode"
 _AVERAGE_POOL = "kernel_size stride padding ceil_mode count_include_pad"
+# Each by its number of axes.
+_MAXIMA: Any = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+_ADAPTIVE_MAXIMA = (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d)
+_AVERAGES: Any = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+_ADAPTIVE_AVERAGES = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
+MAX_POOLS = (*_MAXIMA, *_ADAPTIVE_MAXIMA)
 
 
-@translates("max_pool1d max_pool2d")
+@translates("max_pool1d max_pool2d max_pool3d")
 def _max_pool(
     node: Node,
     input: Node,
@@ -51,22 +57,23 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Call:
-    axes = _pooled_axes(node, input)
+    sliding = _sliding(node, input)
     if _is_global(node, input, kernel_size, padding):
         return _adaptive_max_pool(node, input, 1)
-    settings = (per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding, dilation))
-    pool: Any = (nn.MaxPool1d, nn.MaxPool2d)[axes - 1]
-    return Call(pool(*settings, ceil_mode=ceil_mode), [input])
+    given = kernel_size, stride or kernel_size, padding, dilation
+    settings = map(sliding.setting, given, (1, 1, 0, 1))
+    return sliding.call(sliding.layer("MaxPool")(*settings, ceil_mode=ceil_mode))
 
 
-@translates("adaptive_max_pool1d adaptive_max_pool2d")
+@translates("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(
     node: Node, input: Node, output_size: Any, return_indices: bool = False
 ) -> Call:
-    sides = list(zip(sample_shape(input)[1:], sample_shape(node)[1:], strict=True))
+    sliding = _sliding(node, input)
+    sides = zip(input.meta["shape"], node.meta["shape"], strict=True)
     expect(not any(a % b for a, b in sides), "its output size must divide its input's")
-    pool: Any = (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d)[_pooled_axes(node, input) - 1]
-    return Call(pool(_output_size(node, output_size)), [input])
+    size = _output_size(node, output_size, sliding.on_frames)
+    return sliding.call(sliding.layer("AdaptiveMaxPool")(size))
 
 
 @translates("amax max", rearranges=True)
@@ -80,7 +87,7 @@ def _largest(node: Node, input: Node, dim: Any = None, keepdim: bool = False) ->
     return Call(wiring.Reshape(sample_shape(node)), [Call(nn.AdaptiveMaxPool1d(1), [x])])
 
 
-@translates("avg_pool1d avg_pool2d")
+@translates("avg_pool1d avg_pool2d avg_pool3d")
 def _average_pool(
     node: Node,
     input: Node,
@@ -92,18 +99,20 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Call:
     expect(divisor_override is None, "divisor_override is not supported; multiply the mean")
-    axes = _pooled_axes(node, input)
+    sliding = _sliding(node, input)
     if _is_global(node, input, kernel_size, padding):
         return adaptive_average_pool(node, input, 1)
-    settings = (per_axis(x, axes) for x in (kernel_size, stride or kernel_size, padding))
-    pool: Any = (nn.AvgPool1d, nn.AvgPool2d)[axes - 1]
-    return Call(pool(*settings, ceil_mode, count_include_pad), [input])
+    settings = (per_axis(x, sliding.axes) for x in (kernel_size, stride or kernel_size, padding))
+    # With an axis for frames, torch would refuse a picture that is smaller than the kernel.
+    pool = _AVERAGES[sliding.axes - 1](*settings, ceil_mode, count_include_pad)
+    return sliding.call_by_channel(pool, node)
 
 
-@translates("adaptive_avg_pool1d adaptive_avg_pool2d")
+@translates("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def adaptive_average_pool(node: Node, input: Node, output_size: Any) -> Call:
-    pool: Any = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d)[_pooled_axes(node, input) - 1]
-    return Call(pool(_output_size(node, output_size)), [input])
+    sliding = _sliding(node, input)
+    size = _output_size(node, output_size, sliding.on_frames)
+    return sliding.call(sliding.layer("AdaptiveAvgPool")(size))
 
 
 @translates("mean sum", rearranges=True)
@@ -120,20 +129,20 @@ def _is_global(node: Node, input: Node, size: Any, padding: Any) -> bool:
     return covers and node.meta["knows_sizes"]
 
 
-def _output_size(node: Node, asked: Any) -> Any:
-    sizes = sample_shape(node)[1:]
-    asked = asked if isinstance(asked, Sequence) else sizes
-    return (
-        sizes[0] if len(sizes) == 1 else tuple(a and b for a, b in zip(asked, sizes, strict=True))
-    )
+def _output_size(node: Node, asked: Any, with_frames: bool) -> Any:
+    """None keeps an axis as it is, at any size."""
+    sizes = node.meta["shape"][2:]
+    if isinstance(asked, Sequence) and len(sizes) > 1:
+        sizes = tuple(a and b for a, b in zip(asked, sizes, strict=True))
+    sizes = (None,) * with_frames + sizes
+    return sizes[0] if len(sizes) == 1 else sizes
 
 
-def _pooled_axes(node: Node, input: Node) -> int:
+def _sliding(node: Node, input: Node) -> Sliding:
     axes = (
         rank(input) - 2 if operation_name(node) == "interpolate" else int(operation_name(node)[-2])
     )
-    expect_channels(input, axes)
-    return axes
+    return Sliding.over(input, axes)
 
 
 def _earliest(layer: nn.Module, shape: Shape, x: Form) -> Form:
@@ -153,8 +162,7 @@ def _pooled(layer: Any, shape: Shape, x: Form) -> Form:
 
 
 @lowers(
-    dict.fromkeys((nn.MaxPool1d, nn.MaxPool2d), _MAX_POOL)
-    | dict.fromkeys((nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d), "output_size"),
+    dict.fromkeys(_MAXIMA, _MAX_POOL) | dict.fromkeys(_ADAPTIVE_MAXIMA, "output_size"),
     gives=_earliest,
 )
 def _maximum(builder: Builder, name: str, layer: Any, x: Signal) -> Codes | Pending:
@@ -162,8 +170,7 @@ def _maximum(builder: Builder, name: str, layer: Any, x: Signal) -> Codes | Pend
         sides = list(zip(x.shape[1:], shape_after(layer, x)[1:], strict=True))
         if any(a % b for a, b in sides):
             raise ValueError(f"its output size must divide its input's, {list(x.shape[1:])}")
-        pool: Any = (nn.MaxPool1d, nn.MaxPool2d)[len(sides) - 1]
-        layer = pool([a // b for a, b in sides])
+        layer = _MAXIMA[len(sides) - 1]([a // b for a, b in sides])
 
     def after_firing(neurons: str, quantizer: Quantizer) -> Codes:
         """Only spikes pool, and rounding commutes with the maximum."""
@@ -210,8 +217,7 @@ def _sum_over_axes(builder: Builder, name: str, layer: wiring.Mean, x: Signal) -
 
 
 @lowers(
-    dict.fromkeys((nn.AvgPool1d, nn.AvgPool2d), _AVERAGE_POOL)
-    | dict.fromkeys((nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d), "output_size"),
+    dict.fromkeys(_AVERAGES, _AVERAGE_POOL) | dict.fromkeys(_ADAPTIVE_AVERAGES, "output_size"),
     gives=_pooled,
 )
 def _sum_over_windows(builder: Builder, name: str, layer: Any, x: Signal) -> Signal:

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from lapis_snn.converters.axes import per_axis
+from lapis_snn.converters.frontend.frames import Sliding
 from lapis_snn.converters.frontend.translate import (
     Call,
-    expect,
-    expect_channels,
     holding,
     rank,
     translates,
@@ -39,8 +38,7 @@ def _interpolate(
     antialias: bool = False,
 ) -> Call:
     axes = rank(input) - 2
-    expect(axes in (1, 2), "it has more than two spatial axes")
-    expect_channels(input, axes)
+    sliding = Sliding.over(input, axes)
     old, new = input.meta["shape"][2:], node.meta["shape"][2:]
     if mode == "area" and scale_factor is None:
         return adaptive_average_pool(node, input, new)
@@ -49,7 +47,7 @@ def _interpolate(
         scale_factor = [b // a for a, b in zip(old, new, strict=True)] if whole else None
     factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * axes
     target = {"size": per_axis(new, axes)} if scale_factor is None else {"factors": factors}
-    return Call(wiring.Resample(mode, align_corners, antialias, **target), [input])
+    return sliding.call_by_channel(wiring.Resample(mode, align_corners, antialias, **target), node)
 
 
 def _is_another_tensors(node: Node, size: tuple[int, ...]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from lapis_snn import graph
+from lapis_snn.converters.frontend.frames import Sliding
 from lapis_snn.converters.frontend.layout import origins
 from lapis_snn.converters.frontend.translate import (
     MIXES_SAMPLES,
@@ -70,20 +71,24 @@ def _slice(node: Node, input: Any, index: Any) -> Traced | None:
 
 @translates("pixel_shuffle", first=True)
 def _pixel_shuffle(node: Node, input: Node, upscale_factor: int) -> Traced | None:
-    if rank(input) != 4 or not is_batch_first(input):
+    if rank(input) != 4 or layout_of(input).axis:
         return None
-    return interleaving(input, node.meta["shape"][1], [upscale_factor] * 2, input.meta["shape"][2:])
+    return interleaving(
+        input, sample_shape(node)[:-2], [upscale_factor] * 2, input.meta["shape"][2:]
+    )
 
 
-def interleaving(x: Traced, channels: int, factors: Sequence[int], sides: Sequence[int]) -> Traced:
-    """Layers that make ``[channels, *(sides * factors)]`` of ``[channels * factors, *sides]``."""
+def interleaving(
+    x: Traced, channels: Shape, factors: Sequence[int], sides: Sequence[int]
+) -> Traced:
+    """Layers that make ``[*channels, *(sides * factors)]`` of ``[*channels * factors, *sides]``."""
     if max(factors) == 1:
         return x
-    axes = len(sides)
-    order = [axis for at in range(2, 2 + axes) for axis in (at + axes, at)]
-    x = Call(wiring.Reshape([channels, *factors, *sides]), [x])
-    x = Call(wiring.Permute([0, 1, *order]), [x])
-    return Call(wiring.Reshape([channels, *map(operator.mul, sides, factors)]), [x])
+    axes, first = len(sides), 1 + len(channels)
+    order = [axis for at in range(first, first + axes) for axis in (at + axes, at)]
+    x = Call(wiring.Reshape([*channels, *factors, *sides]), [x])
+    x = Call(wiring.Permute([*range(first), *order]), [x])
+    return Call(wiring.Reshape([*channels, *map(operator.mul, sides, factors)]), [x])
 
 
 def gathering(x: Traced, shape: Shape, places: Tensor) -> Traced:
@@ -152,13 +157,18 @@ def _concatenate(node: Node, tensors: Sequence[Any], dim: int = 0) -> Traced:
     return Call(holding(wiring.Offset(offset.shape), offset=offset), [joined])
 
 
-@translates("dropout dropout1d dropout2d")
+@translates("dropout dropout1d dropout2d dropout3d")
 def _dropout(
     node: Node, input: Node, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Call:
     expect(not (training and p), "it drops in evaluation too; pass training=self.training")
-    kinds = {"dropout": nn.Dropout, "dropout1d": nn.Dropout1d, "dropout2d": nn.Dropout2d}
-    return Call(kinds[operation_name(node)](p), [input])
+    name = operation_name(node)
+    if name == "dropout" or is_batch_first(input):
+        return Call(getattr(nn, name.capitalize())(p), [input])
+    if layout_of(input).axis or rank(input) not in (3, 4):
+        return Call(nn.Dropout(p), [input])
+    sliding = Sliding.over(input, rank(input) - 2)
+    return sliding.call(sliding.layer("Dropout")(p))
 
 
 @translates("contiguous clone detach float to type_as")
@@ -168,7 +178,8 @@ def _unchanged(node: Node, input: Node, *_: Any, **__: Any) -> Node:
 
 
 @lowers(
-    {nn.Identity: ""} | dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, DropPath), "p"),
+    {nn.Identity: ""}
+    | dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, DropPath), "p"),
     gives=unchanged,
 )
 def _nothing(builder: Builder, name: str, layer: nn.Module, x: Signal) -> Signal:

@@ -9,13 +9,20 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from lapis_snn.converters.axes import per_axis
-from lapis_snn.converters.frontend.translate import Call, Traced, constant, translates
+from lapis_snn.converters.frontend.translate import (
+    Call,
+    Traced,
+    constant,
+    layer_axis,
+    sample_shape,
+    translates,
+)
 from lapis_snn.converters.rules.linear import convolution
 from lapis_snn.converters.rules.shape import interleaving
 from lapis_snn.nn import wiring
 
 
-@translates("conv_transpose1d conv_transpose2d")
+@translates("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed(
     node: Node,
     input: Node,
@@ -49,8 +56,8 @@ def _transposed(
     bias = None if bias is None else constant(bias).repeat_interleave(math.prod(strides))
     x: Traced = convolution(node, input, weight, bias, 1, [t - 1 for t in taps], 1, groups)
     sides = [size + t - 1 for size, t in zip(input.meta["shape"][2:], taps, strict=True)]
-    x = interleaving(x, node.meta["shape"][1], strides, sides)
+    x = interleaving(x, sample_shape(node)[:-axes], strides, sides)
     for at in range(axes):
         if before[at] or after[at]:
-            x = Call(wiring.Slice(at + 2, before[at], -after[at] or None), [x])
+            x = Call(wiring.Slice(layer_axis(node, at + 2), before[at], -after[at] or None), [x])
     return x

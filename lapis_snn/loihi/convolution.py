@@ -24,7 +24,10 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolution:
-    """Whole weights ``[out, in / groups, rows, columns]`` that slide over ``[C, H, W]``."""
+    """Whole weights ``[out, in / groups, rows, columns]`` that slide over ``[C, H, W]``.
+
+    One with a third axis fits no process of Lava's, and serves only to be unrolled.
+    """
 
     weight: Tensor
     geometry: Geometry
@@ -57,7 +60,7 @@ class Convolution:
     @property
     def fits_lava(self) -> bool:
         sizes = (self.weight.shape[2:], *self.geometry[:3])
-        return max(map(max, sizes)) <= LARGEST_SETTING
+        return len(self.input_shape) == 3 and max(map(max, sizes)) <= LARGEST_SETTING
 
     def padded_further(self, extra: Sequence[int]) -> "Convolution":
         """With ``extra`` more zeros after each axis or, where it is negative, before it.
@@ -66,13 +69,13 @@ class Convolution:
         """
         if not any(extra):
             return self
-        stride, padding, (down, across), groups = self.geometry
-        *channels, rows, columns = self.weight.shape
-        weight = self.weight.new_zeros(*channels, (rows - 1) * down + 1, (columns - 1) * across + 1)
-        weight[..., ::down, ::across] = self.weight
+        stride, padding, gaps, groups = self.geometry
+        spans = [(k - 1) * gap + 1 for k, gap in zip(self.weight.shape[2:], gaps, strict=True)]
+        weight = self.weight.new_zeros(*self.weight.shape[:2], *spans)
+        weight[(..., *(slice(None, None, gap) for gap in gaps))] = self.weight
         taps = [max(side, 0) for more in extra[::-1] for side in (more, -more)]
         padding = [pad + abs(more) for pad, more in zip(padding, extra, strict=True)]
-        geometry = Geometry(stride, padding, (1, 1), groups)
+        geometry = Geometry(stride, padding, (1,) * len(gaps), groups)
         return replace(self, weight=torch.nn.functional.pad(weight, taps), geometry=geometry)
 
     def regrouped(self) -> "Convolution":

@@ -3,7 +3,7 @@
 from lapis_snn.nn.attention import LapisAttention
 from lapis_snn.nn.laplex import LaplexLinear
 from lapis_snn.nn.quantizers import InputQuantizer, Quantizer
-from lapis_snn.nn.synapses import QuantizedConv1d, QuantizedConv2d, QuantizedLinear
+from lapis_snn.nn.synapses import QuantizedConv1d, QuantizedConv2d, QuantizedConv3d, QuantizedLinear
 from lapis_snn.nn.uncert import UncertSelector
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "LaplexLinear",
     "QuantizedConv1d",
     "QuantizedConv2d",
+    "QuantizedConv3d",
     "QuantizedLinear",
     "Quantizer",
     "UncertSelector",

@@ -72,7 +72,7 @@ def under_each_weight(per_input: Tensor, layer: Any) -> Tensor:
 
 
 class RoundedSynapses(nn.Module):
-    """What the three layers add to torch's.
+    """What the quantised layers add to torch's.
 
     Args:
         weight_bits: 2 to 8.
@@ -148,6 +148,13 @@ class QuantizedConv1d(RoundedSynapses, nn.Conv1d):
 
 class QuantizedConv2d(RoundedSynapses, nn.Conv2d):
     """``torch.nn.Conv2d``, with its arguments and ``weight_bits``."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, self.rounded_weight(), self.bias)
+
+
+class QuantizedConv3d(RoundedSynapses, nn.Conv3d):
+    """``torch.nn.Conv3d``, with its arguments and ``weight_bits``."""
 
     def forward(self, x: Tensor) -> Tensor:
         return self._conv_forward(x, self.rounded_weight(), self.bias)

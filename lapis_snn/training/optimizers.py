@@ -53,7 +53,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     """Only weight matrices decay: a step, a tau or a norm's gain has no reason to near zero."""
-    synapses = (nn.Linear, nn.Conv1d, nn.Conv2d)
+    synapses = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     layers = [layer for layer in model.modules() if isinstance(layer, synapses)]
     # Under a pruning mask or a parametrisation, ``weight`` is computed from the parameter.
     learned = (x for y in layers for x in y.parameters() if x.shape == y.weight.shape)

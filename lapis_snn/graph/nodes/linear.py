@@ -192,7 +192,7 @@ class Linear(Affine):
 
 
 class Conv(Affine):
-    """Synapses of a convolution over one or two axes.
+    """Synapses of a convolution over one to three axes.
 
     Attributes:
         padding: ``(before, after)`` for each axis.
@@ -214,7 +214,7 @@ class Conv(Affine):
         )
 
     def weigh(self, x: Tensor) -> Tensor:
-        convolve = torch.conv1d if x.dim() == 3 else torch.conv2d
+        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[x.dim() - 3]
         padded = pad(x, self.padding, self.padding_codes)
         weight = self.weight.to(x.dtype)
         return convolve(padded, weight, None, self.stride, 0, self.dilation, self.groups)

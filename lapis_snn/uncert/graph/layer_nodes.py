@@ -14,7 +14,7 @@ from lapis_snn.nn.signature import Signature
 # torch's own layers cannot speak for themselves.
 _TORCH_ROLES = {
     "linear": nn.Linear,
-    "conv": nn.Conv1d | nn.Conv2d,
+    "conv": nn.Conv1d | nn.Conv2d | nn.Conv3d,
     "idle": nn.Dropout | nn.Identity,
 }
 _TORCH_TOKENWISE = nn.Linear | nn.Dropout | nn.Identity | nn.ReLU | nn.Hardtanh
