@@ -35,6 +35,9 @@ def load_split(
     camera: str | None = None,
     sensor_size: tuple[int, int, int] | None = None,
     preprocessing: Preprocessing | EventPreprocessing | None = None,
+    frame_ms: float | None = None,
+    input_ms: float | None = None,
+    memory_ms: float | None = None,
 ) -> Split:
     """Open one part of a data set, ready for a ``DataLoader``.
 
@@ -66,6 +69,10 @@ def load_split(
         sensor_size: Of a folder of ``"recordings"``: ``(W, H, 2)``. By default it is the smallest
             that holds all events.
         preprocessing: A model's own. It sets the shape, and normalises images or frames recordings.
+        frame_ms: For a model of streams, as in `EventPreprocessing`. A sample is then a recording's
+            busiest input, and `train` draws others. By default a side has at most 48 pixels.
+        input_ms: Likewise; by default 30% of a usual recording, and at most 1.2 s.
+        memory_ms: Likewise; by default 45%, and at most 1.8 s.
 
     Returns:
         Images ``[C, H, W]`` in ``0..1``, event counts ``[2 * frames, H, W]``, or first-spike codes
@@ -85,6 +92,8 @@ def load_split(
         raise ValueError(f"the model was made for event recordings, but {name} holds images")
     if encoding != "frames" and name not in EVENT_NAMES:
         raise ValueError(f"encoding (--encoding) is for event recordings, but {name} holds images")
+    if frame_ms is not None and name not in EVENT_NAMES:
+        raise ValueError(f"frame_ms (--frame-ms) is for event recordings, but {name} holds images")
     if (time_unit or camera or sensor_size) and name != "recordings":
         raise ValueError(
             "time_unit (--time-unit), camera (--camera) and sensor_size (--sensor) are for your "
@@ -96,7 +105,10 @@ def load_split(
         channels, size = preprocessing.shape[0], preprocessing.shape[1:]
     if kept:
         time_unit, camera = time_unit or kept.time_unit, camera or kept.camera
-    request = Request(encoding, frames, window, size, sensor_size, time_unit, camera, kept)
+    lengths = frame_ms, input_ms, memory_ms
+    request = Request(
+        encoding, frames, window, size, sensor_size, time_unit, camera, kept, *lengths
+    )
     of_images = preprocessing if isinstance(preprocessing, Preprocessing) else None
     if name == "folder":
         return load_folder(_existing(name, root), train, size, channels, layout, of_images)

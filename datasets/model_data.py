@@ -32,6 +32,11 @@ def preprocessing_of(model: object) -> AnyPreprocessing | None:
     return found if isinstance(found, AnyPreprocessing) else None
 
 
+def is_for_streams(holder: object) -> bool:
+    """Whether a model's or a split's frames follow the clock."""
+    return getattr(preprocessing_of(holder), "frame_ms", None) is not None
+
+
 def check_preprocessing(preprocessing: object, input_shape: Sequence[int]) -> None:
     """Refuse anything but a preprocessing that gives samples of ``input_shape``."""
     if not isinstance(preprocessing, AnyPreprocessing):
@@ -97,7 +102,7 @@ def check_framing(model: object, split: Split) -> None:
     own, given = preprocessing_of(model), split.preprocessing
     if not (isinstance(own, EventPreprocessing) and isinstance(given, EventPreprocessing)):
         return
-    for name in ("sensor_size", "encoding", "split_by", "cut_out"):
+    for name in ("sensor_size", "encoding", "split_by", "cut_out", "frame_ms", "input_ms"):
         if getattr(own, name) != getattr(given, name):
             raise ValueError(
                 f"the model's recordings had {name} = {getattr(own, name)!r}, but these have "

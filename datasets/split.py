@@ -68,6 +68,10 @@ class Split(Dataset[tuple[Tensor, int]], ABC):
     def _identity(self, index: int) -> Identity:
         return Identity()
 
+    def _events(self, index: int) -> Any:
+        """The `PlacedEvents` of a recording, if the preprocessing is for streams."""
+        raise ValueError(f"{self} keeps no recordings; open them with load_split and frame_ms")
+
     def _fingerprint(self) -> object:
         """Plain values that tell these samples from others. By default 32 of them are read."""
 

@@ -1,24 +1,31 @@
 """Pictures of a spiking network at work."""
 
 import itertools
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
 from lapis_snn.common.files import PathLike, check_writable, replacing
 from lapis_snn.common.text import printable
+from lapis_snn.datasets.events.arrays import Events
+from lapis_snn.datasets.events.framing import ToFrames
 from lapis_snn.datasets.preprocessing import Preprocessing
 from lapis_snn.graph import Conv, SpikingNetwork
 from lapis_snn.graph.nodes.attention import Affinities
+from lapis_snn.nn.network import Network
+from lapis_snn.streaming import Decision
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["spikes_and_attention"]
+__all__ = ["spikes_and_attention", "timeline"]
 
 CREATOR = "lapis-snn"
 _NEURONS_A_LAYER = 48
@@ -26,6 +33,7 @@ _MOST_LABELS = 24
 _LINES = {1: ("ON", "tab:blue"), -1: ("OFF", "tab:orange")}
 # Class, distillation and register tokens.
 _MOST_LEADING_TOKENS = 8
+_STRIP_FRAMES, _MOST_CLASSES = 10, 9
 
 
 def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
@@ -77,6 +85,57 @@ def spikes_and_attention(snn: SpikingNetwork, image: Tensor) -> "Figure":
             title="Attention", xlabel="key", ylabel="query", xticks=[], yticks=[]
         )
     _draw_raster(panels["raster"], snn, values)
+    return figure
+
+
+def timeline(model: Network[Any], events: Events, decisions: Sequence[Decision]) -> "Figure":
+    """Draw a `Stream`'s decisions over time, above a strip of the events that it was fed.
+
+    The band shows the decision, and the curves the probability of each class. The classes that
+    lead longest have a colour. In the strip, red pixels got brighter, and blue ones darker.
+    """
+    from matplotlib.figure import Figure
+
+    if not decisions or not len(events["t"]):
+        raise ValueError("there is no decision to draw; feed a recording, and then call flush")
+    start, sensor_size = int(np.min(events["t"])), model.preprocessing.sensor_size
+    seconds = np.array([x.time - start for x in decisions]) / 1e6
+    # A decision holds until the next, and the last is shown for as long.
+    edges = np.append(seconds, seconds[-1] + model.preprocessing.frame_ms / 1000)
+    strip_height = min(2.5, 10 / _STRIP_FRAMES * sensor_size[1] / sensor_size[0])
+    figure = Figure(figsize=(12, 3.6 + strip_height), layout="constrained")
+    band, curves, strip = figure.subplots(3, sharex=True, height_ratios=[0.25, 2.5, strip_height])
+
+    logits, labels = torch.stack([x.logits for x in decisions]), [x.label for x in decisions]
+    shares = (logits if model.signature.softmax == "softmax" else logits.softmax(1)).numpy()
+    leaders = [label for label, _ in Counter(labels).most_common(_MOST_CLASSES)]
+    # C7 is the grey of all other classes.
+    colours = {label: f"C{at + (at >= 7)}" for at, label in enumerate(leaders)}
+    others = [label for label in shares.max(0).argsort()[::-1] if label not in colours]
+    for label in others[:_MOST_LABELS]:
+        curves.stairs(100 * shares[:, label], edges, baseline=None, color="0.8")
+    lines = [
+        curves.stairs(100 * shares[:, label], edges, baseline=None, color=colour, linewidth=2)
+        for label, colour in colours.items()
+    ]
+    names = [printable(model.class_names[x] if model.class_names else x) for x in leaders]
+    legend = curves.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    curves.set(ylabel="probability, %", ylim=(0, 102))
+    firsts = np.flatnonzero(np.diff(labels, prepend=-1))
+    spans = list(zip(edges[firsts], np.diff(edges[[*firsts, -1]]), strict=True))
+    band.broken_barh(spans, (0, 1), facecolors=[colours.get(labels[at], "0.8") for at in firsts])
+    band.set(title="The decision over time", yticks=[], ylim=(0, 1))
+
+    frames = ToFrames(sensor_size, _STRIP_FRAMES, "time", start, edges[-1] * 1e6)(events)
+    balance = np.hstack(frames[:, 1] - frames[:, 0])
+    # A percentile, so that one hot pixel cannot wash out the picture.
+    limit = max(1.0, np.percentile(np.abs(balance), 99))
+    extent = (0, edges[-1], 0, 1)
+    strip.imshow(balance, cmap="RdBu_r", vmin=-limit, vmax=limit, extent=extent, aspect="auto")
+    strip.vlines(np.linspace(0, edges[-1], _STRIP_FRAMES + 1), 0, 1, color="0.6", linewidth=0.6)
+    strip.set(xlabel="time since the first event, s", yticks=[], xlim=extent[:2], ylim=(0, 1))
     return figure
 
 

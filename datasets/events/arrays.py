@@ -117,7 +117,7 @@ def _microseconds(t: Column, time_unit: str | None) -> Column:
         if len(unusual) or latest >= TOO_LATE:
             raise ValueError(
                 f"a time such as {unusual[0] if len(unusual) else latest} is not in whole "
-                'microseconds, and the file names no unit; give time_unit (--time-unit) as "s", '
+                'microseconds, and no unit is named; give time_unit (--time-unit) as "s", '
                 '"ms", "us" or "ns"'
             )
     if t.dtype.kind == "f":

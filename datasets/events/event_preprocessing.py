@@ -19,6 +19,7 @@ from lapis_snn.datasets.events.arrays import (
     SensorSize,
     check_on_sensor,
 )
+from lapis_snn.datasets.events.clock import Clock, PlacedEvents, check_lengths
 from lapis_snn.datasets.events.files import check_time_unit, naming
 from lapis_snn.datasets.events.frame_files import holds_frames, read_frames, regrouped
 from lapis_snn.datasets.events.framing import ToFirstSpikeCodes, ToFrames
@@ -36,6 +37,9 @@ class EventPreprocessing:
     a channel a polarity. They are divided by the window, so a model's input quantiser gives each
     back, and its spike falls in the step of the pixel's first event.
 
+    With ``frame_ms`` the model is for a `Stream`. Its input shows the last ``input_ms`` in equal
+    slices, as the square roots of their counts, and a call gives a recording's busiest input.
+
     Attributes:
         shape: ``(channels, height, width)`` of the input, into whose pixels events are gathered.
         sensor_size: ``(W, H, 2)``, as in tonic.
@@ -45,6 +49,9 @@ class EventPreprocessing:
         split_by: Whether frames have equal numbers of events (``"count"``), or equal ``"time"``.
         cut_out: Whether recordings are boxes of many sizes, each stretched over the whole input.
         camera: Which to read of a file that holds several, as in `read_events`.
+        frame_ms: The time from one decision of a stream to the next.
+        input_ms: Rounded to a whole number of frames for each slice; by default one.
+        memory_ms: For how long a frame's logits count, in whole frames; by default one.
     """
 
     shape: Shape
@@ -55,6 +62,9 @@ class EventPreprocessing:
     split_by: Literal["time", "count"] = "count"
     cut_out: bool = False
     camera: str | None = None
+    frame_ms: float | None = None
+    input_ms: float | None = None
+    memory_ms: float | None = None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -77,10 +87,28 @@ class EventPreprocessing:
                 f"{height} x {width}; choose data and a model that fit each other"
             )
         self._transform()
+        check_lengths(frame_ms=self.frame_ms, input_ms=self.input_ms, memory_ms=self.memory_ms)
+        if self.frame_ms is not None:
+            self._round_to_frames()
+
+    def _round_to_frames(self) -> None:
+        if self.encoding != "frames" or self.cut_out:
+            raise ValueError(
+                "frame_ms (--frame-ms) is for counts on the whole sensor; leave out cut_out and "
+                "the first-spike encoding, which need a recording that is over"
+            )
+        clock = self._clock
+        lengths = {"frame_ms": 1, "input_ms": clock.frames, "memory_ms": clock.memory}
+        for name, frames in lengths.items():
+            object.__setattr__(self, name, frames * clock.frame / 1000)
+
+    @property
+    def _clock(self) -> Clock:
+        return Clock.nearest(self.shape, self.frame_ms or 0, self.input_ms, self.memory_ms)
 
     @property
     def frames(self) -> int:
-        """How many frames a recording is cut into."""
+        """How many frames a recording is cut into, or slices a stream's input has."""
         return self.shape[0] // 2
 
     def __call__(self, path: PathLike) -> Tensor:
@@ -90,6 +118,8 @@ class EventPreprocessing:
 
     def _input_for(self, recording: Recording, largest: SensorSize = LARGEST_SENSOR) -> Tensor:
         """An event beyond ``largest`` is damage, and no stray."""
+        if self.frame_ms:
+            return self._clock.busiest_input(self._placed_recording(recording, largest))
         if holds_frames(recording.path):
             values = self._stored_frames(recording)
         else:
@@ -100,6 +130,28 @@ class EventPreprocessing:
             return sample.div_(self.window)
         # A few busy pixels would so widen the input's scale that a lone event rounds to nothing.
         return sample.clamp_(max=self.window) if self.cut_out else sample
+
+    def _placed_recording(self, recording: Recording, largest: SensorSize) -> PlacedEvents:
+        """With time counted from its first event, in the smallest types that will do."""
+        check_has_times(recording.path)
+        events = self._playable(recording.events(largest), recording.path)
+        times, places = self._placed(events)
+        narrow = (times - times[:1].sum(), places)
+        return PlacedEvents(*(x.astype(np.min_scalar_type(-1 - x.max(initial=0))) for x in narrow))
+
+    def _playable(self, events: Events, path: Path) -> Events:
+        """A file's events as a stream takes them: in order of time, and without strays."""
+        events = self._on_sensor(events, path)
+        if (events["t"][1:] < events["t"][:-1]).any():
+            return events[np.argsort(events["t"], kind="stable")]
+        return events
+
+    def _placed(self, events: Events) -> PlacedEvents:
+        """It changes the events, which must lie on the sensor."""
+        _, height, width = self.shape
+        events = self._gathered(events)
+        rows = events["p"].astype(np.int64) * height + events["y"]
+        return PlacedEvents(np.ascontiguousarray(events["t"]), rows * width + events["x"])
 
     def _transform(self) -> ToFrames | ToFirstSpikeCodes:
         pixels = (self.shape[2], self.shape[1], 2)
@@ -141,6 +193,13 @@ class EventPreprocessing:
                     "name a folder of recordings"
                 )
             return regrouped(frames, self.sensor_size, (self.frames, *self.shape[1:]))
+
+
+def check_has_times(path: Path) -> None:
+    if holds_frames(path):
+        raise ValueError(
+            f"{path} holds frames, which have lost the times that a stream needs; name recordings"
+        )
 
 
 def check_encoding(encoding: str) -> None:

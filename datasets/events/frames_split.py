@@ -1,16 +1,24 @@
 """An event set as the frames, or the first-spike codes, that a Lapis model takes."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from lapis_snn.common.counts import check_count
+from lapis_snn.datasets.bad_files import read_each
 from lapis_snn.datasets.events.arrays import LARGEST_SENSOR, SensorSize
 from lapis_snn.datasets.events.cifar10_dvs import CIFAR10_DVS
+from lapis_snn.datasets.events.clock import PlacedEvents, check_lengths, usual_lengths
 from lapis_snn.datasets.events.dvs_gesture import DVS_GESTURE
-from lapis_snn.datasets.events.event_preprocessing import EventPreprocessing, check_encoding
+from lapis_snn.datasets.events.event_preprocessing import (
+    EventPreprocessing,
+    check_encoding,
+    check_has_times,
+)
 from lapis_snn.datasets.events.frame_files import frame_folder, holds_frames, stored_split
 from lapis_snn.datasets.events.ncars import N_CARS
 from lapis_snn.datasets.events.nmnist import N_MNIST
@@ -23,6 +31,9 @@ EVENT_SETS = {
     "nmnist": N_MNIST,
     "ncars": N_CARS,
 }
+_LARGEST_STREAM_SIDE = 48
+_RECORDINGS_TIMED = 32
+_BYTES_KEPT = 2**31
 
 
 @dataclass(frozen=True)
@@ -37,10 +48,14 @@ class Request:
     time_unit: str | None
     camera: str | None
     kept: EventPreprocessing | None
+    frame_ms: float | None
+    input_ms: float | None
+    memory_ms: float | None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
         check_count("frames", self.frames)
+        check_lengths(frame_ms=self.frame_ms, input_ms=self.input_ms, memory_ms=self.memory_ms)
 
     def frame_folder(self, parents: Iterable[Path]) -> Path | None:
         """The folder of spikingjelly's ready-made frames that suits best."""
@@ -48,8 +63,13 @@ class Request:
             return frame_folder(parents, self.kept.frames, self.kept.split_by)
         return frame_folder(parents, self.frames)
 
-    def preprocessing(self, event_set: EventSet, example: Path) -> EventPreprocessing:
-        """Settle what was left open, by the set and one of its files."""
+    def preprocessing(
+        self, event_set: EventSet, recordings: Sequence[Recording]
+    ) -> EventPreprocessing:
+        """Settle what was left open, by the set and some of its files."""
+        example = recordings[0].path
+        if self.kept.frame_ms if self.kept else self.frame_ms:
+            check_has_times(example)
         split_by = stored_split(example) if holds_frames(example) else None
         if self.kept and split_by not in (None, self.kept.split_by):
             raise ValueError(
@@ -65,7 +85,7 @@ class Request:
             )
         width, height, _ = event_set.sensor_size
         channels = 2 * self.frames if self.encoding == "frames" else 2
-        return EventPreprocessing(
+        whole = EventPreprocessing(
             (channels, *(self.size or event_set.usual_size or (height, width))),
             event_set.sensor_size,
             self.encoding,
@@ -74,6 +94,25 @@ class Request:
             split_by or "count",
             event_set.cut_out,
             self.camera,
+        )
+        return self._for_streams(whole, recordings) if self.frame_ms else whole
+
+    def _for_streams(
+        self, whole: EventPreprocessing, recordings: Sequence[Recording]
+    ) -> EventPreprocessing:
+        """The model runs for every frame, so by default the sensor is halved until it is small."""
+        width, height, _ = whole.sensor_size
+        shrink = 2 ** max(0, math.ceil(math.log2(max(width, height) / _LARGEST_STREAM_SIDE)))
+        size = self.size or (math.ceil(height / shrink), math.ceil(width / shrink))
+        some = recordings[:: math.ceil(len(recordings) / _RECORDINGS_TIMED)]
+        input_ms, memory_ms = usual_lengths(list(read_each(some, _duration, "Recordings")))
+        return replace(
+            whole,
+            shape=(whole.shape[0], *size),
+            cut_out=False,
+            frame_ms=self.frame_ms,
+            input_ms=self.input_ms or input_ms,
+            memory_ms=self.memory_ms or memory_ms,
         )
 
 
@@ -86,7 +125,7 @@ class EventFrames(SampleFiles):
     def __init__(
         self, event_set: EventSet, recordings: Sequence[Recording], request: Request
     ) -> None:
-        self.preprocessing = request.preprocessing(event_set, recordings[0].path)
+        self.preprocessing = request.preprocessing(event_set, recordings)
         if holds_frames(recordings[0].path):
             # Frames that cannot become this input are refused now, and not in the first epoch.
             self.preprocessing(recordings[0].path)
@@ -98,7 +137,33 @@ class EventFrames(SampleFiles):
         self.mirrored_labels = event_set.mirrored_labels
 
     def _sample(self, index: int) -> Tensor:
+        if self.preprocessing.frame_ms:
+            return self.preprocessing._clock.busiest_input(self._events(index))
         return self.preprocessing._input_for(self._recordings[index], self._largest)
+
+    def _events(self, index: int) -> PlacedEvents:
+        """Kept while there is room: an epoch uses only a moment of each recording that it reads."""
+        kept = _kept.setdefault(self, _Kept())
+        if index in kept.events:
+            return kept.events[index]
+        events = self.preprocessing._placed_recording(self._recordings[index], self._largest)
+        if (size := events.times.nbytes + events.places.nbytes) <= kept.room:
+            kept.events[index], kept.room = events, kept.room - size
+        return events
+
+
+@dataclass
+class _Kept:
+    events: dict[int, PlacedEvents] = field(default_factory=dict)
+    room: int = _BYTES_KEPT
+
+
+# Not in the split, where they would change the key of a DiskCache.
+_kept: WeakKeyDictionary[EventFrames, _Kept] = WeakKeyDictionary()
+
+
+def _duration(recording: Recording) -> int:
+    return int(recording.events(LARGEST_SENSOR)["t"].max(initial=0))
 
 
 def load_event_set(event_set: EventSet, root: Path, train: bool | None, request: Request) -> Split:

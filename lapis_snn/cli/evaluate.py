@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -18,10 +19,14 @@ from lapis_snn.cli.options import (
 from lapis_snn.cli.seen_samples import without_training_samples
 from lapis_snn.common.files import as_path
 from lapis_snn.converters.freeze import as_frozen
+from lapis_snn.datasets import Split
+from lapis_snn.datasets.model_data import is_for_streams
 from lapis_snn.nn.uncert.scores import SCORES
-from lapis_snn.training import evaluate
+from lapis_snn.training import evaluate, evaluate_stream
 from lapis_snn.training.evaluation import batches
 from lapis_snn.uncert import sweep
+
+logger = logging.getLogger(__name__)
 
 _NEED_KEEP = ("score", "blocks", "mode")
 _LONGEST_PRICES = 2**16
@@ -36,7 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TABLE",
         help=f"for --energy: {', '.join(energy.PRICES)}, or a JSON file (default: 45nm)",
     )
-    parser.add_argument("--plot", metavar="FILE", help="draw what --energy, --keep or --drop finds")
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="draw what --energy, --keep or --drop finds, or a stream's accuracy",
+    )
+    parser.add_argument(
+        "--joined", action="store_true", help="play all recordings to one stream, with no reset"
+    )
     uncert = parser.add_argument_group("token pruning, compared with the unpruned model")
     uncert.add_argument(
         "--keep", type=_share, nargs="+", metavar="SHARE", help="of the tokens, such as 0.8 0.5"
@@ -55,24 +67,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     if not args.keep and (given := [name for name in _NEED_KEEP if getattr(args, name)]):
         raise ValueError(f"--{given[0]} is about token pruning; add --keep, such as --keep 0.8")
-    asked = [f"--{name}" for name in ("keep", "energy") if getattr(args, name)]
+    asked = [f"--{name}" for name in ("keep", "energy", "joined") if getattr(args, name)]
     asked += [f"--{name}" for name in ("drop", "jitter") if getattr(args, name)][:1]
     if len(asked) > 1:
         raise ValueError(f"{asked[0]} and {asked[1]} are two reports; ask for one at a time")
     if args.prices and not args.energy:
         raise ValueError("--prices is about energy; add --energy")
-    if args.plot and not asked:
-        raise ValueError(
-            "--plot has nothing to draw; add --keep, such as --keep 0.8, --energy or --drop"
-        )
     prices = _prices(args.prices or "45nm")
     if args.plot:
         check_output(str(plot.check_picture_path(args.plot)), args.model)
     model = on_device(load(args.model), args.device)
+    if args.joined and not is_for_streams(model):
+        raise ValueError(f"--joined is for a model from train --frame-ms, and {args.model} is none")
+    if args.plot and not (asked or is_for_streams(model)):
+        raise ValueError(
+            "--plot has nothing to draw; add --keep, such as --keep 0.8, --energy or --drop"
+        )
     split = without_training_samples(model, held_out_split(model, args), args.data)
     check_split(model, split)
     if args.sensor and model.preprocessing:
         model.preprocessing = split.preprocessing
+    if is_for_streams(model):
+        if args.joined or not asked:
+            return _as_streams(model, split, args)
+        logger.info("%s takes one frame of each recording, its busiest, as a sample", asked[0])
     if args.drop or args.jitter:
         return _under_faults(model, batches(split, workers=args.workers, title="evaluate"), args)
     if not args.keep:
@@ -98,6 +116,18 @@ def run(args: argparse.Namespace) -> Result:
     if args.plot:
         plot.write(found.plot(), args.plot)
     return Result({"accuracy": found.rows[0].accuracy} | found.to_dict(), str(found))
+
+
+def _as_streams(model: Any, split: Split, args: argparse.Namespace) -> Result:
+    score = evaluate_stream(model, split, joined=args.joined, seed=args.seed, progress=True)
+    if args.plot:
+        plot.write(score.plot(), args.plot)
+    return Result(
+        score._asdict(),
+        f"{score.accuracy:.2%} on {score.samples:,} whole test recordings\n"
+        f"as {'one stream' if args.joined else 'a stream each'}: {score.middle:.2%} at a "
+        f"recording's middle, and {score.end:.2%} at its end",
+    )
 
 
 def _under_faults(model: Any, samples: Iterable[Any], args: argparse.Namespace) -> Result:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets import EventPreprocessing, Preprocessing, Split
+from lapis_snn.datasets.model_data import is_for_streams
 from lapis_snn.graph import Encode
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
@@ -45,7 +46,9 @@ def check_samples(model: Any, x: Tensor, kind: str) -> None:
     overflows = far_out.sum() > _MOST_FAR_OUT * len(values)
     if not overflows and not _leaves_range_empty(model, x, kind, low, high, scale):
         return
-    if isinstance(model.preprocessing, EventPreprocessing):
+    if is_for_streams(model):
+        advice = "these recordings have many more events a second than its own; fine-tune it"
+    elif isinstance(model.preprocessing, EventPreprocessing):
         advice = "cut the recordings to the length of those that it was trained on, or fine-tune it"
     elif kind == "events":
         advice = "let the model scale the counts in its first layer before quantize"

@@ -174,8 +174,9 @@ def _loaded(model: Any, args: argparse.Namespace, train: bool, layout: str | Non
         # Training adapts a model to a published set's camera, which needs no measuring.
         if train and args.data in EVENT_SETS and isinstance(preprocessing, EventPreprocessing):
             event_set = EVENT_SETS[args.data]
+            cut_out = event_set.cut_out and not preprocessing.frame_ms
             preprocessing = replace(
-                preprocessing, sensor_size=event_set.sensor_size, cut_out=event_set.cut_out
+                preprocessing, sensor_size=event_set.sensor_size, cut_out=cut_out
             )
         return load_split(args.data, args.root, preprocessing=preprocessing, **options)
     channels, height, width = image_shape(model)

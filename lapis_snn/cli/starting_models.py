@@ -12,6 +12,7 @@ from lapis_snn.cli.options import folder_options, split_for
 from lapis_snn.converters import load_pretrained
 from lapis_snn.converters.frontend.pretrained import names_pretrained
 from lapis_snn.datasets import Split, load_split
+from lapis_snn.datasets.model_data import is_for_streams
 from lapis_snn.functional.coding import check_window
 from lapis_snn.graph.network import check_not_frozen
 from lapis_snn.models import LapisViT, lapis_vit
@@ -21,7 +22,7 @@ from lapis_snn.storage import container
 from lapis_snn.training import RECIPES, Recipe
 from lapis_snn.training.heads import Classifier
 
-_OF_A_NEW_MODEL = ("model", "patch", "frames", "encoding")
+_OF_A_NEW_MODEL = ("model", "patch", "frames", "encoding", "frame_ms", "input_ms", "memory_ms")
 _OF_A_CONVERSION = ("window", "weight_bits", "normalize", "image_size")
 _OF_A_FLOAT_MODEL = (
     *("float_epochs", "float_learning_rate", "float_samples"),
@@ -49,7 +50,7 @@ def start_of(args: argparse.Namespace) -> Start:
             f"the recipe {args.recipe} needs a model to start from, such as "
             "--from hf:facebook/dinov2-small"
         )
-    recipe = _recipe(args, RECIPES[args.data])
+    recipe = _recipe(args, RECIPES[args.data if args.frame_ms is None else "stream"])
     return Start(*new_model(args.data, args.root, recipe, **folder_options(args)), recipe, None)
 
 
@@ -65,6 +66,9 @@ def new_model(
         frames=recipe.frames,
         encoding=recipe.encoding,
         window=recipe.window,
+        frame_ms=recipe.frame_ms,
+        input_ms=recipe.input_ms,
+        memory_ms=recipe.memory_ms,
         **options,
     )
     model = lapis_vit(
@@ -101,7 +105,8 @@ def _saved_model(args: argparse.Namespace) -> Start:
     if not unnamed and model.class_names != split.classes:
         model.replace_head(len(split.classes))
     model.class_names = split.classes
-    return Start(model, split, _recipe(args, RECIPES[args.data]), origin)
+    default = RECIPES["stream" if is_for_streams(model) else args.data]
+    return Start(model, split, _recipe(args, default), origin)
 
 
 def _pretrained_model(args: argparse.Namespace) -> Start:

@@ -67,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--micro-batch-size", type=positive, metavar="N", help="accumulate gradients, N at a time")
     add("--activation-checkpointing", action=argparse.BooleanOptionalAction)
     add("--sparsity", type=float, metavar="X", help="the share of inputs that stay silent, as 0.55")
+    add("--frame-ms", type=float, metavar="MS", help="train for streams, and decide this often")
+    add("--input-ms", type=float, metavar="MS", help="how much of a stream the model sees at once")
+    add("--memory-ms", type=float, metavar="MS", help="for how long a frame's logits count")
     for field in dataclasses.fields(Recipe):
         if field.type is float:
             add(f"--{field.name.replace('_', '-')}", type=float, metavar="X")

@@ -1,4 +1,4 @@
-"""Random changes to a whole batch at once, on its device, from one generator."""
+"""Random changes to a whole batch at once, on its device, and random moments of recordings."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,20 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from lapis_snn.datasets import Split
 from lapis_snn.training.recipes import Recipe
+
+
+class RandomMoments(Split):
+    """For a model of streams, each recording's input at a time that the ``seed`` settles."""
+
+    def __init__(self, whole: Split, seed: Sequence[int]) -> None:
+        super().__init__(whole.classes, whole.labels.numpy(), whole.shape)
+        self._whole, self._seed, self._clock = whole, seed, whole.preprocessing._clock
+
+    def _sample(self, index: int) -> Tensor:
+        random = np.random.default_rng([*self._seed, index])
+        return self._clock.random_input(self._whole._events(index), random)
 
 
 def augment(x: Tensor, recipe: Recipe, random: np.random.Generator, *, events: bool) -> Tensor:

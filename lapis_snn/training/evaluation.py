@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from lapis_snn.datasets.model_data import check_framing
+from lapis_snn.datasets.model_data import check_framing, is_for_streams
 from lapis_snn.datasets.split import Identity, Split
 from lapis_snn.hosts.running import device_of
 from lapis_snn.measure.accuracy import Trial, main_result, run_trials
 from lapis_snn.training import processes
+from lapis_snn.training.stream_scores import StreamScore, courses, summed_up
 
 
 class Score(NamedTuple):
@@ -26,22 +27,61 @@ class Score(NamedTuple):
 def evaluate(model: nn.Module, split: Split, *, workers: int = 0, progress: bool = False) -> Score:
     """Score a QNN, integer network or SNN, on its device. Logits with a NaN count as wrong.
 
-    Under ``torchrun`` the processes share the work, and each sample counts once.
+    Under ``torchrun`` the processes share the work, and each sample counts once. A model for
+    streams is scored on whole recordings, as in `evaluate_stream`.
     """
-    if len(split) == 0:
-        raise ValueError("there is no sample to evaluate")
-    check_framing(model, split)
-    mine, pin = (
-        range(processes.rank(), len(split), processes.count()),
-        device_of(model).type == "cuda",
-    )
+    _check_fit(model, split)
+    if not (is_for_streams(model) and is_for_streams(split)):
+        return score_samples(model, split, workers=workers, progress=progress)
+    mine = progress_bar(_own_share(split), "evaluate" * progress)
+    return _score(model, split, [course.overall for course in courses(model, split, mine)])
+
+
+def evaluate_stream(
+    model: nn.Module, split: Split, *, joined: bool = False, seed: int = 0, progress: bool = False
+) -> StreamScore:
+    """Play recordings to a model for streams, and score its decisions as they run.
+
+    Args:
+        model: A QNN, integer network or SNN, as `Stream` takes it.
+        split: From `load_split`, with the model's ``preprocessing``.
+        joined: Play all to one stream, in a random order and with no pause or reset between them.
+        seed: Of that order.
+        progress: Show a progress bar.
+    """
+    _check_fit(model, split)
+    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(seed)).tolist()
+    found = list(courses(model, split, progress_bar(order, "evaluate" * progress), joined))
+    return summed_up(found, split.preprocessing._clock.frame)
+
+
+def score_samples(
+    model: nn.Module, split: Split, *, workers: int = 0, progress: bool = False
+) -> Score:
+    """By one input a sample, which for a stream is the busiest of a recording."""
+    _check_fit(model, split)
+    mine, pin = _own_share(split), device_of(model).type == "cuda"
     # A GPU idles on small batches. An SNN splits them again to bound its memory.
     room = 8 if pin else 1
     loader = batches(split, mine, workers=workers, title="evaluate" * progress, pin=pin, room=room)
     trial = Trial()
     if mine:
         run_trials(model, loader, [trial], lambda net, x: checked_logits(net(x), len(x), split))
-    correct = processes.total(torch.tensor(sum(trial.hits), device=device_of(model)))
+    return _score(model, split, trial.hits)
+
+
+def _check_fit(model: nn.Module, split: Split) -> None:
+    if len(split) == 0:
+        raise ValueError("there is no sample to evaluate")
+    check_framing(model, split)
+
+
+def _own_share(split: Split) -> range:
+    return range(processes.rank(), len(split), processes.count())
+
+
+def _score(model: nn.Module, split: Split, hits: list[bool]) -> Score:
+    correct = processes.total(torch.tensor(sum(hits), device=device_of(model)))
     return Score(correct.item() / len(split), len(split))
 
 
@@ -114,6 +154,9 @@ class Part(Split):
 
     def _sample(self, index: int) -> Tensor:
         return self._whole[self._indices[index]][0]
+
+    def _events(self, index: int) -> Any:
+        return self._whole._events(self._indices[index])
 
     def _identity(self, index: int) -> Identity:
         return self._whole._identity(self._indices[index])

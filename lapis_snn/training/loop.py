@@ -17,21 +17,21 @@ from lapis_snn.common.copies import copy_of
 from lapis_snn.common.files import PathLike, check_writable, claiming
 from lapis_snn.converters.frontend.prepare import unwrapped
 from lapis_snn.datasets import Split
-from lapis_snn.datasets.model_data import remember_data
+from lapis_snn.datasets.model_data import is_for_streams, remember_data
 from lapis_snn.faults import inject
 from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer
 from lapis_snn.nn.network import Network
 from lapis_snn.training import processes
-from lapis_snn.training.augmentation import augment, mirror, mix
+from lapis_snn.training.augmentation import RandomMoments, augment, mirror, mix
 from lapis_snn.training.checkpoints import Run
 from lapis_snn.training.divergence import Watch
 from lapis_snn.training.evaluation import (
     Loader,
     batches,
     checked_logits,
-    evaluate,
     progress_bar,
+    score_samples,
     take,
 )
 from lapis_snn.training.identity import settings_of
@@ -69,7 +69,7 @@ def train(
         recipe: Schedule, optimiser and augmentation.
         teacher: The float model of a QNN, for the recipe's ``distillation``.
         seed: Of the order and the augmentation.
-        validation: Scored after each epoch, for the log only.
+        validation: Scored after each epoch, for the log only. For streams, by the busiest inputs.
         checkpoint: A file to write after each epoch.
         resume: Continue from ``checkpoint`` if it exists, to the weights of an unbroken run.
         origin: A name for the weights that a fine-tune starts from. A resumed run must repeat it.
@@ -114,7 +114,7 @@ def train(
             processes.share_buffers(run.models)
             record = {"epoch": epoch + 1, "loss": float(loss)}
             if validation is not None:
-                score = evaluate(result, validation, workers=workers)
+                score = score_samples(result, validation, workers=workers)
                 record["validation_accuracy"] = score.accuracy
             run.history.append(record | {"seconds": time.perf_counter() - began})
             _report(run, recipe, path)
@@ -171,7 +171,8 @@ def _train_epoch(
     count = min(math.ceil(len(split) / recipe.batch_size), len(split) // processes.count())
     mine = [x[processes.rank() :: processes.count()].tolist() for x in np.array_split(order, count)]
     pin = device.type == "cuda"
-    loader = Loader(split, batch_sampler=mine, num_workers=workers, pin_memory=pin)
+    samples = RandomMoments(split, [seed, epoch, 0]) if is_for_streams(split) else split
+    loader = Loader(samples, batch_sampler=mine, num_workers=workers, pin_memory=pin)
     random = np.random.default_rng([seed, epoch, 1 + processes.rank()])
 
     model.train()

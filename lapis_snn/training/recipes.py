@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from lapis_snn.common.counts import check_count
 from lapis_snn.converters.passes.dead_zones import check_sparsity
+from lapis_snn.datasets.events.clock import check_lengths
 
 # Adam's first step is ten times the rate, and must still be finite in float32.
 _INFINITE = 1e37
@@ -19,6 +20,10 @@ class Recipe:
         image_size: The side that samples are brought to; None leaves it to the data set.
         frames: How many frames an event recording is cut into.
         encoding: Of a recording: ``"frames"``, or ``"first-spike"`` codes.
+        frame_ms: For a `Stream`: the time between decisions. The input then shows the last
+            ``input_ms`` in ``frames`` slices, and an epoch takes one moment of each recording.
+        input_ms: None leaves it to the length of the recordings, as in `load_split`.
+        memory_ms: Likewise, for how long a frame's logits count.
         batch_size: Over all processes together.
         micro_batch_size: Gradient accumulation: a process takes at most this many samples at
             once, and batch norm sees only those.
@@ -52,6 +57,9 @@ class Recipe:
     image_size: int | None = None
     frames: int = 16
     encoding: str = "frames"
+    frame_ms: float | None = None
+    input_ms: float | None = None
+    memory_ms: float | None = None
     epochs: int = 4
     batch_size: int = 128
     micro_batch_size: int | None = None
@@ -84,6 +92,7 @@ class Recipe:
         if not 0 < self.layer_decay <= 1:
             raise ValueError(f"layer_decay must be above 0 and at most 1, got {self.layer_decay}")
         check_sparsity(self.sparsity)
+        check_lengths(frame_ms=self.frame_ms, input_ms=self.input_ms, memory_ms=self.memory_ms)
         for name in ("micro_batch_size", "float_samples", "quantized_samples"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -155,6 +164,7 @@ RECIPES = {
     "folder": replace(_PHOTOGRAPHS, epochs=20, batch_size=32),
     "nmnist": Recipe(epochs=15, batch_size=32, frames=4, shift=1 / 16),
     "recordings": Recipe(epochs=20, batch_size=32, frames=4, shift=1 / 16),
+    "stream": Recipe(epochs=40, batch_size=32, frames=4, frame_ms=50, shift=1 / 16),
     "ncars": replace(_PHOTOGRAPHS, patch=8, frames=1, epochs=8, batch_size=64),
     "dvs-gesture": _PUBLISHED_EVENTS,
     "cifar10-dvs": replace(_PUBLISHED_EVENTS, epochs=100),

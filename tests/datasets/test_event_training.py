@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.studies import dvs_recipes
 from lapis_snn import load
 from lapis_snn.cli import main
 from lapis_snn.converters import freeze, to_snn
@@ -123,3 +124,13 @@ def test_a_cut_recording_ends_the_command_with_one_line(command, tmp_path, capsy
     assert main(["evaluate", "qnn", *data.split(), "--workers", workers]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "error: cannot read data/DvsGesture/user25_led.aedat: it is cut short" in line
+
+
+def test_one_command_prints_a_recipes_row_and_can_be_repeated(tmp_path, capsys):
+    write_learnable_gesture(tmp_path, "tonic")
+    changes = "--model tiny --image-size 8 --frames 1 --epochs 1"
+    command = ["dvs-gesture", "--root", str(tmp_path), "--keep-in", str(tmp_path), *changes.split()]
+    for _ in range(2):
+        dvs_recipes.main(command)
+        cells = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+        assert cells[:3] + cells[5:] == ["dvs-gesture", f"`{changes}`", "10", "0"]
