@@ -128,7 +128,7 @@ def against_linear(features: int, batch: int = 128) -> Row:
         ours.in_anchors.data.add_(1e-3)  # As after an optimiser's step, the sort is due again.
         train(ours)
 
-    times = race({"linear": lambda: train(linear), "ours": train_ours}, rounds=3)
+    times = race({"linear": lambda: train(linear), "ours": train_ours}, rounds=2**15 // features)
     case = f"`LaplexLinear({features}, {features})`, batch {batch}, forward and backward"
     return row(case, "`nn.Linear`", *times.values())
 

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from lapis_snn.common.counts import check_count
 from lapis_snn.functional import laplex
 from lapis_snn.nn.tokenwise import Tokenwise
-from lapis_snn.ops.laplex import reference
+from lapis_snn.ops.backends import is_plain_call, without_autocast
+from lapis_snn.ops.laplex import FAR, cpu_layer, reference
 from lapis_snn.ops.laplex.checks import checked_temperature
+from lapis_snn.ops.laplex.forms import USUAL_ROWS, Form, form_on_cpu, form_without_fusing
 
 # Between whole anchors, exp(-1 / HARD) is exactly 0.
 HARD = 1e-3
-# A matrix of this many entries is built and applied sooner than its anchors are scanned.
-SMALL = 2**16
 
 
 class LaplexLinear(Tokenwise, nn.Module):
@@ -23,9 +24,12 @@ class LaplexLinear(Tokenwise, nn.Module):
 
     ``W = sum_h diag(out_scales[h]) @ K_h @ diag(in_scales[h])``, where ``K_h`` is the kernel of
     :func:`~lapis_snn.functional.laplex` between ``out_anchors[h]`` and ``in_anchors[h]``, at
-    ``exp(log_temperatures[h])``. All of these are learned. The layer builds W only if it has at
-    most 2^16 entries, where that is quicker than scanning. In evaluation mode it keeps that W
-    for as long as its parameters keep their values and need no gradient.
+    ``exp(log_temperatures[h])``. All of these are learned.
+
+    Each call scans the anchors or builds W, whichever is quicker for the layer's size and the
+    batch. Both give the same values and gradients but for rounding, in the type of the parameters,
+    also under autocast. In evaluation mode the layer keeps a W that it has built, for as long as
+    its parameters keep their values and need no gradient.
 
     Args:
         in_features: Length of each input vector.
@@ -94,15 +98,24 @@ class LaplexLinear(Tokenwise, nn.Module):
         """Map ``[..., in_features]`` to ``[..., out_features]``."""
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x must be shaped [..., {self.in_features}], got {list(x.shape)}")
-        if self.in_features * self.out_features <= SMALL:
-            weight = self._kept_or_new_dense()
-            return nn.functional.linear(x.to(weight.dtype), weight, self.bias)
-        y: Tensor | None = self.bias
-        for out_scale, a, b, in_scale, temperature in self._terms():
-            term = laplex(x.to(in_scale.dtype) * in_scale, a, b, temperature=temperature)
-            y = out_scale * term if y is None else torch.addcmul(y, out_scale, term)
-        assert y is not None
-        return y
+        x = x.to(self.in_scales.dtype)
+        form = self._quickest_form(x)
+        if form == "matrix":
+            # The scans ignore autocast, and the result must not depend on the form.
+            with without_autocast(x.device):
+                return nn.functional.linear(x, self._kept_or_new_dense(), self.bias)
+        rows, terms = _widened(x), self._terms()
+        if form == "fused" and x.dim() == 2:
+            y = cpu_layer.product(rows, *terms)
+        elif form == "fused":
+            y = cpu_layer.product(rows.reshape(-1, self.in_features), *terms)
+            y = y.reshape(*x.shape[:-1], self.out_features)
+        else:
+            y = rows.new_zeros(())
+            for a, b, out_scale, in_scale, temperature in _by_kernel(terms):
+                term = laplex(rows * in_scale, a, b, temperature=temperature)
+                y = torch.addcmul(y, out_scale, term)
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
 
     def to_dense(self) -> Tensor:
         """The weight ``[out_features, in_features]``, differentiable, of up to 2^26 entries."""
@@ -110,38 +123,51 @@ class LaplexLinear(Tokenwise, nn.Module):
             self.out_features, self.in_features, "call the layer, which never builds it"
         )
         weight = self.in_scales.new_zeros(())
-        for out_scale, a, b, in_scale, temperature in self._terms():
-            kernel = reference.matrix(a, b, checked_temperature(temperature, a, b))
+        for a, b, out_scale, in_scale, unchecked in _by_kernel(self._terms()):
+            temperature = checked_temperature(unchecked, a, b)
+            gaps = (a[:, None] - b).abs().clamp(max=FAR * temperature.detach())
             # Subnormal weights would slow a matrix product many times over on some processors.
-            kernel = nn.functional.threshold(kernel, 1e-30, 0.0)
+            kernel = nn.functional.threshold(torch.exp(gaps / -temperature), 1e-30, 0.0)
             weight = weight + out_scale[:, None] * kernel * in_scale
-        return weight
+        return weight.to(self.in_scales.dtype)
+
+    def _quickest_form(self, x: Tensor) -> Form:
+        sizes = self.in_features, self.out_features
+        if not (x.is_cpu and self.in_scales.is_cpu) or _is_transformed(x):
+            return form_without_fusing(*sizes)
+        # A choice by batch would make a compiled layer depend on its batch's size.
+        rows = USUAL_ROWS if torch.compiler.is_compiling() else x.numel() // self.in_features
+        return form_on_cpu(*sizes, self.kernels, rows, self._may_keep())
+
+    def _parameters_of_matrix(self) -> tuple[Tensor, ...]:
+        anchors, scales = (self.out_anchors, self.in_anchors), (self.out_scales, self.in_scales)
+        return *anchors, *scales, self.log_temperatures
+
+    def _terms(self) -> list[Tensor]:
+        """The anchors and the scales, outputs first, and the temperatures."""
+        *parts, log_temperatures = map(_widened, self._parameters_of_matrix())
+        return [*parts, log_temperatures.exp()]
+
+    def _may_keep(self) -> bool:
+        # Under a compiler or a transform of torch.func, there are no plain values to compare.
+        if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        return all(
+            type(x) is nn.Parameter and not (x.requires_grad and torch.is_grad_enabled())
+            for x in self._parameters_of_matrix()
+        )
 
     def _kept_or_new_dense(self) -> Tensor:
-        parts = (self.in_anchors, self.out_anchors, self.in_scales, self.out_scales)
-        parameters = (*parts, self.log_temperatures)
-        learning = torch.is_grad_enabled() and any(x.requires_grad for x in parameters)
-        # Under a compiler or a transform of torch.func, there are no plain values to compare.
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if (
-            self.training
-            or learning
-            or traced
-            or any(type(x) is not nn.Parameter for x in parameters)
-        ):
+        if not self._may_keep():
             return self.to_dense()
         # Values and not version counters, which miss a change through `.data`.
         with torch.inference_mode(False), torch.no_grad():
-            values, kept = torch.cat([x.flatten() for x in parameters]), self._kept
+            values = torch.cat([x.flatten() for x in self._parameters_of_matrix()])
+            kept = self._kept
             alike = kept and (kept[0].device, kept[0].dtype) == (values.device, values.dtype)
             if not (kept and alike and not values.is_meta and torch.equal(kept[0], values)):
                 kept = self._kept = values, self.to_dense()
         return kept[1]
-
-    def _terms(self) -> list[tuple[Tensor, ...]]:
-        parts = (self.out_scales, self.out_anchors, self.in_anchors, self.in_scales)
-        rows = [part.unbind() for part in (*parts, self.log_temperatures.exp())]
-        return [tuple(row[h] for row in rows) for h in range(self.kernels)]
 
     def extra_repr(self) -> str:
         return (
@@ -226,3 +252,19 @@ class LaplexLinear(Tokenwise, nn.Module):
         layer.out_scales[0], layer.in_scales[0] = 1.0, signs
         layer.log_temperatures[0] = checked_temperature(temperature, a, b).log()
         return layer
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def _by_kernel(terms: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    rows = [part.unbind() for part in terms]
+    return [tuple(row[h] for row in rows) for h in range(len(rows[0]))]
+
+
+def _is_transformed(x: Tensor) -> bool:
+    """Whether a tracer or forward-mode autograd is at work; they cannot see into a kernel."""
+    if torch.compiler.is_compiling():
+        return torch._C._are_functorch_transforms_active()
+    return not is_plain_call(x) or forward_ad._current_level >= 0

@@ -12,6 +12,7 @@ from lapis_snn import functional as F
 from lapis_snn.nn import LaplexLinear
 from tests.laplex.formula import assert_same, dense_product, problem
 from tests.laplex.test_gram import dense_gram, gram_problem
+from tests.laplex.test_linear import by_formula, outcome
 from tests.support import ROOT
 
 
@@ -45,10 +46,13 @@ def test_the_gram_matrix_compiles_to_one_graph():
 
 @pytest.mark.parametrize("features", [8, 300])
 def test_a_compiled_layer_follows_its_anchors(features):
-    layer, x = LaplexLinear(features, features, kernels=2), torch.randn(3, features)
+    layer = LaplexLinear(features, features, kernels=2).double()
+    layer.out_scales = layer.in_scales
     fast = compiled(layer)
-    for _ in range(2):
-        torch.testing.assert_close(fast(x), x @ layer.to_dense().T + layer.bias)
+    for rows in (3, 40):
+        x = torch.randn(rows, features).double()
+        found = outcome(lambda _, x: fast(x), layer, x)
+        torch.testing.assert_close(found, outcome(by_formula, layer, x))
         layer.in_anchors.data.neg_()
 
 

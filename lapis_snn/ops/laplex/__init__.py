@@ -2,6 +2,7 @@
 
 ``reference``, ``scan``, ``cpu`` and ``accelerator`` each have ``product(x, a, b, temperature)``,
 which maps ``[rows, k]`` to ``[rows, n]``. The temperature is a tensor without dimensions.
+``cpu_layer`` runs all kernels of a layer at once, and ``forms`` says when that is quickest.
 """
 
 # In temperatures. exp(-FAR) is 0 even in float64, so capping a distance here changes no value,

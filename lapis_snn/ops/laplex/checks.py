@@ -81,7 +81,7 @@ def _check_temperature(temperature: float) -> None:
         )
 
 
-def _check_values(a: Tensor, b: Tensor, temperature: Tensor) -> Tensor:
+def check_values(a: Tensor, b: Tensor, temperature: Tensor) -> Tensor:
     _check_temperature(temperature.item())
     for name, anchors in (("a", a), ("b", b)):
         # The sum is the quick test; it can also overflow.
@@ -97,5 +97,5 @@ def _check_values(a: Tensor, b: Tensor, temperature: Tensor) -> Tensor:
 # As an operator whose result is used, a check of values survives torch.compile without a break.
 _library = torch.library.Library("lapis_snn", "FRAGMENT")
 _library.define("laplex_check(Tensor a, Tensor b, Tensor t) -> Tensor")
-_library.impl("laplex_check", _check_values, "CompositeExplicitAutograd")
+_library.impl("laplex_check", check_values, "CompositeExplicitAutograd")
 _library.impl("laplex_check", lambda a, b, temperature: torch.empty_like(temperature), "Meta")

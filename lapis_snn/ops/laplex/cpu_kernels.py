@@ -10,7 +10,8 @@ from functools import reduce
 import numpy as np
 
 from lapis_snn.ops.jit import kernel, parallel_for, step
-from lapis_snn.ops.laplex.plan import Array, Plan, distance
+from lapis_snn.ops.laplex.cpu_sort import Array
+from lapis_snn.ops.laplex.plan import Plan, distance
 
 LEFT, RIGHT = 0, 1
 GRID, POINTS = 0, 1

@@ -8,14 +8,11 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lapis_snn.ops.jit import kernel, parallel_for, step
 from lapis_snn.ops.laplex import FAR
-
-Array = NDArray[Any]
+from lapis_snn.ops.laplex.cpu_sort import Array, argsort, count_by_bucket, find_cells
 
 KEPT_BYTES = 2**30
 KEPT_PLANS = 1024
@@ -84,40 +81,24 @@ def _keep(key: tuple[int, ...], plan: Plan, *owners: Tensor) -> None:
 
 
 def _make_plan(grid: Array, points: Array, temperature: float) -> Plan:
-    order = _argsort(grid)
+    order = argsort(grid)
     nodes, decays = np.empty(len(grid) + 2), np.empty(len(grid) + 1)
     _lay_nodes(grid, order, temperature, nodes, decays)
     if len(grid) <= CACHED_GRID:
         visits, visited = np.arange(len(points), dtype=np.uint32), points
     else:
-        visits = _argsort(points)
+        visits = argsort(points)
         visited = points.take(visits)
     cells, weights = np.empty(len(points), np.uint32), np.empty((len(points), 2))
     blocks = -(-len(points) // SEARCH_BLOCK)
-    parallel_for(_locate, blocks, visited, nodes, temperature, cells, weights, grain=16)
-    # Both hold exponents so far: torch's exp is vectorised, and numba's is not.
-    torch.from_numpy(decays).exp_()
-    torch.from_numpy(weights).exp_()
+    below = np.empty(len(grid), np.uint32)
+    search = nodes, below, count_by_bucket(nodes, below)
+    parallel_for(_locate, blocks, visited, *search, temperature, cells, weights, grain=64)
+    # Both hold exponents so far. numba's exp is not vectorised, and torch's would wake its threads.
+    with np.errstate(under="ignore"):
+        np.exp(decays, out=decays)
+        np.exp(weights, out=weights)
     return Plan(temperature, grid, points, order, nodes, decays, visits, cells, weights)
-
-
-def _argsort(values: Array) -> Array:
-    if values.dtype != np.float32:
-        return values.argsort().astype(np.uint32)
-    # Sorting whole numbers that hold value and index is several times faster than argsort.
-    keys = _sort_keys(values.view(np.int32))
-    keys.sort()
-    return keys.astype(np.uint32)
-
-
-@kernel
-def _sort_keys(bits: Array) -> Array:
-    keys = np.empty(len(bits), np.int64)
-    for i in range(len(bits)):
-        # Negative floats order as their bits do, but backwards.
-        ascending = bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)
-        keys[i] = (np.int64(ascending) << 32) | i
-    return keys
 
 
 @step
@@ -143,6 +124,8 @@ def _locate(
     stop: int,
     points: Array,
     nodes: Array,
+    below: Array,
+    most: int,
     temperature: float,
     cells: Array,
     exponents: Array,
@@ -150,20 +133,8 @@ def _locate(
     for block in range(start, stop):
         part = slice(block * SEARCH_BLOCK, (block + 1) * SEARCH_BLOCK)
         some_points, some_cells, some_exponents = points[part], cells[part], exponents[part]
-        _bisect(some_points, nodes, some_cells)
+        find_cells(some_points, nodes, below, most, some_cells)
         for i in range(len(some_points)):
             c = some_cells[i]
             some_exponents[i, 0] = -distance(nodes[c], some_points[i], temperature)
             some_exponents[i, 1] = -distance(some_points[i], nodes[c + 1], temperature)
-
-
-@step
-def _bisect(points: Array, nodes: Array, cells: Array) -> None:
-    """Search for all points in step and without branches, so that their cache misses overlap."""
-    cells[:] = 0
-    candidates = len(nodes) - 1
-    while candidates > 1:
-        half = np.uint32(candidates // 2)
-        for i in range(len(points)):
-            cells[i] += half * np.uint32(nodes[cells[i] + half] <= points[i])
-        candidates -= candidates // 2
