@@ -22,9 +22,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
     parser.add_argument("--threads", type=int, default=2, help="for every contender (default 2)")
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="for gpu (default cuda)")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}")
+    if arguments.device and "gpu" not in (arguments.names or NAMES):
+        parser.error("--device is only for the benchmark gpu")
     if arguments.threads < 1:
         parser.error(f"--threads must be 1 or more, got {arguments.threads}")
 
@@ -32,8 +35,12 @@ def main() -> None:
     print(describe_machine())
     failed = []
     for name in arguments.names or NAMES:
+        options = {"device": arguments.device} if name == "gpu" else {}
         try:
-            importlib.import_module(f"benchmarks.{name}").main()
+            importlib.import_module(f"benchmarks.{name}").main(**options)
+        except SystemExit as stop:
+            print(stop, file=sys.stderr)
+            failed.append(name)
         except Exception:  # One missing peer or one disagreement should not hide the other results.
             traceback.print_exc()
             failed.append(name)
