@@ -21,7 +21,7 @@ JOBS: dict[str, Callable[[str], str]] = {
     "`quantize`": jobs.quantize_float_models,
     "`freeze`": jobs.freeze_and_compare_with_the_cpu,
     "`verify`": jobs.verify_spikes,
-    "`distill`": jobs.distill_coarse_weights,
+    "`distill`": jobs.distill_spoiled_weights,
     "token merging": jobs.merge_tokens,
     **{host: partial(jobs.run_in_host, host) for host in ("spikingjelly", "snntorch")},
 }

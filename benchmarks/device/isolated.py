@@ -11,6 +11,7 @@ from typing import NamedTuple
 Check = Callable[[], str]
 
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
+_SECONDS_TO_CLEAN_UP = 5
 
 
 class Outcome(NamedTuple):
@@ -36,8 +37,14 @@ def run_checks(checks: Mapping[str, Check], each: float, in_all: float) -> Itera
         try:
             result = PASSED
             while waiting and result == PASSED and (began := time.monotonic()) < deadline:
-                result, found = _answer(answers, min(each, deadline - began))
+                limit = min(each, deadline - began)
+                if answers.poll(limit):
+                    result, found = _answer(answers)
+                else:
+                    worker.kill()
+                    result, found = FAILED, f"no answer in {limit:.0f} s"
                 yield Outcome(waiting.pop(0), result, time.monotonic() - began, found)
+            worker.join(_SECONDS_TO_CLEAN_UP)
         finally:
             worker.kill()
             worker.join()
@@ -46,9 +53,9 @@ def run_checks(checks: Mapping[str, Check], each: float, in_all: float) -> Itera
         yield Outcome(name, NOT_RUN, 0.0, f"the {in_all:g} s for all checks were spent")
 
 
-def _answer(answers: Connection, limit: float) -> tuple[str, str]:
+def _answer(answers: Connection) -> tuple[str, str]:
     try:
-        return answers.recv() if answers.poll(limit) else (FAILED, f"no answer in {limit:.0f} s")
+        return answers.recv()
     except (EOFError, BrokenPipeError):
         return FAILED, "its process died"
 

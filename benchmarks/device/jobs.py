@@ -50,12 +50,15 @@ def verify_spikes(device: str) -> str:
     return f"0 mismatches in {sum(proof.values for proof in proofs):,} values"
 
 
-def distill_coarse_weights(device: str) -> str:
+def distill_spoiled_weights(device: str) -> str:
     model, x = _float_model("CNN", device)
-    qnn = quantize(model, [x], window=7, weight_bits=3)
-    trained = distill(qnn, model, x.split(32), epochs=8, learning_rate=0.005)
+    qnn = copy.deepcopy(_quantized("CNN", device))
+    for layer in qnn.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.weight.shape[1] > 1:
+            layer.weight.data *= 0.97
+    trained = distill(qnn, model, x.split(32), epochs=4)
     before, after = (_error(network, model, x) for network in (qnn, trained))
-    return expect(after < before, f"off float by {before:.1%} before, and {after:.1%} after")
+    return expect(after < before / 2, f"off float by {before:.1%} before, and {after:.1%} after")
 
 
 def merge_tokens(device: str) -> str:
