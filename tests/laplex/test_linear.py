@@ -123,6 +123,13 @@ def test_torch_func_sees_through_the_layer(features):
     torch.testing.assert_close(per_sample, layer.to_dense().sum(0).expand_as(x))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_vectorised_jacobian_is_the_matrix(any_form):
+    layer = LaplexLinear(9, 5)
+    found = torch.autograd.functional.jacobian(layer, torch.randn(9), vectorize=True)
+    torch.testing.assert_close(found, written_out(layer))
+
+
 @pytest.mark.filterwarnings("ignore")  # Those of torch.jit.
 def test_a_small_layer_has_forward_derivatives_and_can_be_traced():
     layer, (x, tangent) = LaplexLinear(9, 5), torch.randn(2, 4, 9)

@@ -32,7 +32,7 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, a: Tensor, b: Tensor, on_a: Tensor, on_b: Tensor, temperatures: Tensor
     ) -> Tensor:
-        # Only a compiler needs the operators, whose dispatch costs a small layer much of its time.
+        # Only a compiler needs the operator, whose dispatch costs a small layer much of its time.
         multiply = _multiply if is_plain_call(x) else torch.ops.lapis_snn.laplex_layer
         y, order, links = multiply(x, a, b, on_a, on_b, temperatures)
         ctx.save_for_backward(x, a, b, on_a, on_b, temperatures, order, links)
@@ -44,10 +44,7 @@ class _Product(torch.autograd.Function):
         if torch.is_grad_enabled():
             # The gradient is to be differentiated in turn, which the plain scan allows.
             return torch.func.vjp(_by_plain_scans, *saved[:-2])[1](grad)
-        gradients = (
-            _gradients if is_plain_call(grad) else torch.ops.lapis_snn.laplex_layer_gradients
-        )
-        return tuple(gradients(grad, *saved))
+        return tuple(torch.ops.lapis_snn.laplex_layer_gradients(grad, *saved))
 
 
 def _by_plain_scans(x: Tensor, *terms: Tensor) -> Tensor:
