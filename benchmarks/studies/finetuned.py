@@ -1,7 +1,6 @@
-"""Score the SNN of a fine-tuned model and count its spikes, or plot the scores of several.
+"""Score the SNN of a fine-tuned model, and count its spikes and operations.
 
     python -m benchmarks.studies.finetuned score qnn.safetensors --data cifar10 --root data
-    python -m benchmarks.studies.finetuned plot scores.jsonl scores.png
     python -m benchmarks.studies.finetuned linear hf:facebook/dinov2-small pictures
 
 ``score`` prints one line of JSON. The integer network takes the whole test set, and `verify` holds
@@ -13,8 +12,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from lapis_snn import energy, load
 from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.datasets import load_split
@@ -23,7 +20,7 @@ from lapis_snn.training import evaluate
 from lapis_snn.training.evaluation import batches, take
 from lapis_snn.training.heads import Classifier, features_of, fit_head
 
-SETTINGS = ("window", "normalize", "weight_bits", "spike_penalty", "float_epochs", "epochs")
+SETTINGS = ("window", "normalize", "weight_bits", "sparsity", "float_epochs", "epochs")
 
 
 def score(
@@ -36,13 +33,14 @@ def score(
     found = evaluate(integer_net.to(device), test)
     check = verify(integer_net, snn, batches(take(test, verified), room=8))
     total = energy.estimate(integer_net.cpu(), batches(take(test, counted))).total
-    return {"data": data, **{name: run[name] for name in SETTINGS}} | {
+    return {"data": data, **{name: run.get(name) for name in SETTINGS}} | {
         "accuracy": found.accuracy,
         "samples": found.samples,
         "verified": check.samples,
         "mismatches": check.mismatches,
         "neurons": total.neurons,
         "spikes": round(total.spikes),
+        "synaptic_additions": round(total.operations["synaptic"]),
         "microjoules": round(total.picojoules / 1e6, 1),
         "dense_int8_microjoules": round(total.dense_picojoules["int8"] / 1e6, 1),
     }
@@ -59,51 +57,22 @@ def linear_head(name: str, root: str) -> float:
     return evaluate(model, test).accuracy
 
 
-def plot(rows: list[dict[str, Any]]) -> Figure:
-    figure = Figure((8, 3.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    measures = (
-        ("spikes", 1e6, "Million spikes an image"),
-        ("microjoules", 1, "µJ of arithmetic an image"),
-    )
-    below: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "fontsize": 8}
-    for axes, (key, unit, title) in zip(panels, measures, strict=True):
-        for window, normalize in sorted({(row["window"], row["normalize"]) for row in rows}):
-            own = [row for row in rows if (row["window"], row["normalize"]) == (window, normalize)]
-            own.sort(key=lambda row: row["spike_penalty"])
-            points = [(row[key] / unit, 100 * row["accuracy"]) for row in own]
-            axes.plot(*zip(*points, strict=True), "o-", label=f"window {window}, {normalize}")
-            for row, point in zip(own, points, strict=True):
-                axes.annotate(f"{row['spike_penalty']:g}", point, (0, -13), **below)
-        axes.set(xlabel=title, xmargin=0.1, ymargin=0.15)
-        axes.grid(alpha=0.3)
-    panels[0].set_ylabel("CIFAR-10 test accuracy, %")
-    panels[1].legend(title="Numbers are spike penalties", fontsize=8, title_fontsize=8)
-    figure.suptitle("From DINOv2-small, which was pretrained on other data", fontsize=10)
-    return figure
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    scoring, plotting = commands.add_parser("score"), commands.add_parser("plot")
+    scoring = commands.add_parser("score")
     scoring.add_argument("path", type=Path)
     scoring.add_argument("--data", required=True)
     scoring.add_argument("--root", required=True)
     scoring.add_argument("--device", default="cpu")
-    plotting.add_argument("scores", type=Path)
-    plotting.add_argument("picture")
     linear = commands.add_parser("linear")
     linear.add_argument("model")
     linear.add_argument("root")
     args = parser.parse_args()
     if args.command == "score":
         print(json.dumps(score(args.path, args.data, args.root, args.device)))
-    elif args.command == "linear":
-        print(f"{linear_head(args.model, args.root):.2%}")
     else:
-        rows = map(json.loads, args.scores.read_text("utf-8").splitlines())
-        plot([row for row in rows if row["data"] == "cifar10"]).savefig(args.picture, dpi=110)
+        print(f"{linear_head(args.model, args.root):.2%}")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@
     python -m benchmarks.studies.sparsity plot runs sparsity.png
 
 The QNN is from `lapis-snn convert --save-qnn`. Each sparsity gives it dead zones as `quantize`
-does, on PHOTOS; 0 leaves it as it is. TEST holds ImageNet validation photographs, in folders named
-by class index. Each result is kept in --cache, so an interrupted study goes on where it stopped.
+does, on PHOTOS; 0 leaves it as it is. With --distill, `distill` reaches the sparsity instead. TEST
+holds ImageNet validation photographs, in folders named by class index. Each result is kept in
+--cache, so an interrupted study goes on where it stopped.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import print_table
 from benchmarks.studies.pretrained import BATCH, SIMULATED, remembered
@@ -26,6 +28,7 @@ from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.converters.passes.dead_zones import DeadZones
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
+from lapis_snn.training import distill
 
 CALIBRATING = 85
 MERGING = {"blocks": [3, 6, 9], "score": "attention", "mode": "merge", "restore": False}
@@ -61,6 +64,18 @@ def score(
     }
 
 
+def distilled(qnn: Any, teacher: Any, photos: list[Path], sparsity: float) -> Any:
+    torch.manual_seed(0)
+    shown = DataLoader(
+        photos, BATCH, shuffle=True, collate_fn=lambda x: torch.stack([*map(qnn.preprocessing, x)])
+    )
+    # The teacher and the gradients use bfloat16 where the processor has it, which is quicker.
+    torch.set_float32_matmul_precision("medium")
+    qnn = distill(qnn, teacher, shown, sparsity=sparsity or None, progress=True)
+    torch.set_float32_matmul_precision("highest")
+    return qnn
+
+
 @torch.no_grad()
 def measure(args: argparse.Namespace) -> None:
     args.cache.mkdir(parents=True, exist_ok=True)
@@ -76,19 +91,24 @@ def measure(args: argparse.Namespace) -> None:
         chosen = [photos[at] for at in spread(len(photos), CALIBRATING)]
         return DeadZones(copy.deepcopy(qnn), torch.stack([*map(qnn.preprocessing, chosen)]))
 
+    name = args.qnn.stem + ", distilled" * bool(args.distill)
+
     def sparse(sparsity: float) -> Any:
-        kept = args.cache / f"{args.qnn.stem}-{sparsity}.safetensors"
-        if sparsity and not kept.exists():
+        kept = args.cache / f"{name}-{sparsity}.safetensors"
+        if args.distill and not kept.exists():
+            shown = [photos[at] for at in spread(len(photos), args.distill)]
+            save(distilled(qnn, load_pretrained(args.model), shown, sparsity), kept)
+        elif sparsity and not kept.exists():
             zones = copy.deepcopy(priced())
             zones.reach(sparsity)
             save(zones.qnn, kept)
-        return load(kept) if sparsity else qnn
+        return load(kept) if kept.exists() else qnn
 
     for sparsity in args.sparsities:
         for keep in args.keep:
-            row = {"QNN": args.qnn.stem, "sparsity": sparsity, "keep": keep}
+            row = {"QNN": name, "sparsity": sparsity, "keep": keep}
             row = remembered(
-                args.cache / f"row-{args.qnn.stem}-{sparsity}-{keep}.json",
+                args.cache / f"row-{name}-{sparsity}-{keep}.json",
                 lambda x=row: x | score(sparse(x["sparsity"]), x["keep"], images, labels, in_float),
             )
             print_table(f"{len(paths)} photographs", list(row), [list(row.values())])
@@ -136,6 +156,7 @@ def main() -> None:
         measuring.add_argument(name, type=Path)
     measuring.add_argument("--sparsities", type=float, nargs="+", default=[0.0])
     measuring.add_argument("--keep", type=float, nargs="+", default=[1.0], help="of the tokens")
+    measuring.add_argument("--distill", type=int, metavar="N", help="on N photographs, once each")
     measuring.add_argument(
         "--cache", type=Path, required=True, help="a folder for this model alone"
     )
