@@ -11,7 +11,7 @@ from PIL import Image
 from lapis_snn import load, plot
 from lapis_snn.cli import main
 from lapis_snn.cli.class_names import find_labels
-from lapis_snn.converters import compare, freeze, load_pretrained, quantize, to_snn, verify
+from lapis_snn.converters import freeze, load_pretrained, quantize, to_snn, verify
 from tests.quantize.support import relative_error
 from tests.support import need
 
@@ -151,14 +151,15 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_the_first_blocks_of_a_pretrained_transformer_keep_their_features(photos):
     model = load_pretrained("hf:facebook/dinov2-small")
     processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
-    expected = processor(Image.open(photos[0]), return_tensors="pt")["pixel_values"][0]
-    assert (model.preprocessing(photos[0]) - expected).abs().mean() < 0.02
+    pixels = processor(Image.open(photos[0]), return_tensors="pt")["pixel_values"][0]
+    assert (model.preprocessing(photos[0]) - pixels).abs().mean() < 0.02
 
     model.encoder.layer = model.encoder.layer[:2]
     images = torch.stack([model.preprocessing(path) for path in photos[:28]])
     seen, unseen = torch.nn.functional.avg_pool2d(images, 2).split([24, 4])
     integer_net = freeze(quantize(model, [seen], 63, 6, input_window=255))
-    assert compare(model, integer_net, [unseen]).error < 0.12
+    # After two blocks the class token hardly varies between samples, so `compare` cannot judge it.
+    assert relative_error(integer_net(unseen), model(unseen)) < 0.12
     assert verify(integer_net, to_snn(integer_net), [unseen[:1]])
 
 

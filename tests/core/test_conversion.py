@@ -46,6 +46,9 @@ def x(qnn):
 def test_the_snn_equals_the_integer_network_in_any_model(**plan):
     torch.manual_seed(0)
     qnn = small_vit(**plan)
+    if plan["head"] == "laplex":
+        # It trains unrounded, so `freeze` would rightly refuse what two bits make of it.
+        qnn.head.weight_bits = max(4, plan["weight_bits"])
     integer_net, x = freeze(qnn), samples(qnn, 3)
     snn = to_snn(integer_net)
     for snn.event_driven in (True, False):
