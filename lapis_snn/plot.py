@@ -129,7 +129,7 @@ def timeline(model: Network[Any], events: Events, decisions: Sequence[Decision])
     band.set(title="The decision over time", yticks=[], ylim=(0, 1))
 
     frames = ToFrames(sensor_size, _STRIP_FRAMES, "time", start, edges[-1] * 1e6)(events)
-    balance = np.hstack(frames[:, 1] - frames[:, 0])
+    balance = np.hstack([on - off for off, on in frames])
     # A percentile, so that one hot pixel cannot wash out the picture.
     limit = max(1.0, np.percentile(np.abs(balance), 99))
     extent = (0, edges[-1], 0, 1)

@@ -154,7 +154,7 @@ class Stream:
 
     def _answers(self, frames: Iterator[Frame]) -> Iterator[tuple[Frame, Column]]:
         """Each frame with the model's logits, which for an empty input are computed only once."""
-        to_nothing = None
+        to_nothing: Any = None
         while some := list(itertools.islice(frames, self._batch)):
             inputs = [x.input for x in some if x.input is not None]
             answers = iter(self._logits(torch.stack(inputs)) if inputs else ())

@@ -103,12 +103,12 @@ class Request:
         """The model runs for every frame, so by default the sensor is halved until it is small."""
         width, height, _ = whole.sensor_size
         shrink = 2 ** max(0, math.ceil(math.log2(max(width, height) / _LARGEST_STREAM_SIDE)))
-        size = self.size or (math.ceil(height / shrink), math.ceil(width / shrink))
+        rows, columns = self.size or (math.ceil(height / shrink), math.ceil(width / shrink))
         some = recordings[:: math.ceil(len(recordings) / _RECORDINGS_TIMED)]
         input_ms, memory_ms = usual_lengths(list(read_each(some, _duration, "Recordings")))
         return replace(
             whole,
-            shape=(whole.shape[0], *size),
+            shape=(whole.shape[0], rows, columns),
             cut_out=False,
             frame_ms=self.frame_ms,
             input_ms=self.input_ms or input_ms,

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     if args.plot:
         check_output(str(plot.check_picture_path(args.plot)), args.model, *args.images)
-    model = on_device(load(args.model), args.device)
+    model: Any = on_device(load(args.model), args.device)
     read = _reader(model, args)
     if is_for_streams(model):
         model.preprocessing = read
