@@ -136,7 +136,7 @@ class EventPreprocessing:
         check_has_times(recording.path)
         events = self._playable(recording.events(largest), recording.path)
         times, places = self._placed(events)
-        narrow = (times - times[:1].sum(), places)
+        narrow = times - (times[0] if len(times) else 0), places
         return PlacedEvents(*(x.astype(np.min_scalar_type(-1 - x.max(initial=0))) for x in narrow))
 
     def _playable(self, events: Events, path: Path) -> Events:

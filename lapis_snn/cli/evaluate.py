@@ -122,12 +122,13 @@ def _as_streams(model: Any, split: Split, args: argparse.Namespace) -> Result:
     score = evaluate_stream(model, split, joined=args.joined, seed=args.seed, progress=True)
     if args.plot:
         plot.write(score.plot(), args.plot)
-    return Result(
-        score._asdict(),
-        f"{score.accuracy:.2%} on {score.samples:,} whole test recordings\n"
-        f"as {'one stream' if args.joined else 'a stream each'}: {score.middle:.2%} at a "
-        f"recording's middle, and {score.end:.2%} at its end",
-    )
+    running = f"{score.middle:.2%} at a recording's middle, and {score.end:.2%} at its end"
+    if args.joined:
+        text = f"{score.samples:,} test recordings as one stream: {running}"
+    else:
+        text = f"{score.accuracy:.2%} on {score.samples:,} whole test recordings\n"
+        text += f"each as a stream: {running}"
+    return Result(score._asdict(), text)
 
 
 def _under_faults(model: Any, samples: Iterable[Any], args: argparse.Namespace) -> Result:
