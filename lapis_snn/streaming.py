@@ -18,7 +18,7 @@ from lapis_snn.datasets.events.files import check_time_unit
 from lapis_snn.datasets.model_data import preprocessing_of
 from lapis_snn.graph.network import FrozenNetwork
 from lapis_snn.graph.runner import HostedNetwork
-from lapis_snn.hosts.running import evaluating, to_model_device
+from lapis_snn.hosts.running import device_of, evaluating
 from lapis_snn.measure.accuracy import logits_of
 
 __all__ = ["Decision", "Stream", "overall_logits"]
@@ -164,7 +164,10 @@ class Stream:
                 yield frame, to_nothing if frame.input is None else next(answers)
 
     def _logits(self, inputs: Tensor) -> Column:
-        return logits_of(self._model(to_model_device(self._model, inputs))).float().numpy()
+        model = self._model
+        # A frozen network has no parameters, for which device_of would first search every node.
+        device = model.device if isinstance(model, FrozenNetwork) else device_of(model)
+        return logits_of(model(inputs.to(device))).float().numpy()
 
 
 def overall_logits(decisions: Iterable[Decision]) -> Tensor:
