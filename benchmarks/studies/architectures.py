@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import timm
 import torch
@@ -23,6 +24,7 @@ from benchmarks.harness import describe_machine, print_table, race
 from benchmarks.studies.networks import with_statistics
 from benchmarks.studies.speed import onnx_int8
 from lapis_snn.converters import freeze, quantize, to_snn
+from lapis_snn.converters.passes import fit_attention
 from lapis_snn.graph import IntegerNetwork
 
 BATCH, SIDE, TOKENS = 4, 224, 128
@@ -64,7 +66,8 @@ def prepared(name: str, cache: Path) -> tuple[nn.Module, IntegerNetwork, Tensor]
     model, path = with_statistics(MODELS[name](), calibration), cache / f"{name}.safetensors"
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings():
+        # Fitting attention closely takes minutes, and changes no layer's size or coding.
+        with warnings.catch_warnings(), mock.patch.object(fit_attention, "_UPDATES", 1):
             warnings.filterwarnings("ignore", "quantize lost much")
             lapis_snn.save(freeze(quantize(model, [calibration])), path)
     return model, lapis_snn.load(path), x

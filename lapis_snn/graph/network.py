@@ -1,8 +1,9 @@
 """A network of integer nodes: its inputs, its timing, and how a batch goes through it."""
 
+import importlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -30,13 +31,15 @@ from lapis_snn.ops.backends import without_autocast
 Form = TypeVar("Form", bound="FrozenNetwork")
 
 # A batch runs in pieces whose widest layer holds about this many values.
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 5 * 2**20
 _PAIRS_AT_ONCE = 2**20
 _FEWEST_QUERIES = 32
 
 
 class FrozenNetwork(Network[Node]):
     """Named nodes in running order; ``network[name]`` finds one. `Node` says what each gives."""
+
+    _spiking = False
 
     def __init__(
         self,
@@ -148,23 +151,55 @@ class FrozenNetwork(Network[Node]):
     def forward(self, x: Inputs | None = None, *others: Tensor, **named: Tensor) -> Any:
         """The logits in the float model's units. A sample that holds a NaN gets NaN."""
         results: dict[str, list[Tensor]] = {name: [] for name in self.signature.outputs}
-        fused, batch = self._fused(), self.signature.gather(x, others, named)
+        batch = self.signature.gather(x, others, named)
         for piece in self.pieces(batch):
             spoiled = nan_samples(piece)
-            for node, value in self._walk(piece, fused):
+            for node, value in self._walk(piece, self._runner(piece, traced=False)):
                 if node.name in results:
                     value[spoiled] = torch.nan
                     results[node.name].append(value)
         joined = {name: torch.cat(parts) for name, parts in results.items()}
         return self.signature.result(joined, batch)
 
-    def _fused(self) -> dict[str, Node]:
+    def trace(self, x: Inputs) -> Iterator[tuple[Node, Tensor]]:
+        """Run the nodes in order, and yield each with its output."""
+        yield from self._walk(x, self._runner(x, traced=True))
+
+    def _runner(self, x: Inputs, traced: bool) -> Callable[[Node, list[Any]], Any]:
+        """What runs each node for this batch. Unless ``traced``, it holds back what it can."""
+        layers, first = self.layers, next(iter(self.checked_inputs(x).values()))
+        plans: Any = None
+        if self._uses_kernels(first, len(first) * max(node.neurons for node in layers)):
+            plans = importlib.import_module("lapis_snn.graph.plans")
+        long_attention = set() if traced else self._long_attention()
+        is_watched = traced or bool(self._layer_hooks)
+        readers = Counter(name for node in layers for name in node.inputs)
+
+        def run(node: Node, inputs: list[Any]) -> Any:
+            if not node.inputs:
+                inputs = [inputs[0].detach()]
+            elif node.name in long_attention:
+                return node, *inputs
+            elif plans:
+                reads = 0 if is_watched else readers[node.name]
+                if (value := plans.by_kernels(node, self._spiking, reads, inputs)) is not None:
+                    return value
+                inputs = list(map(plans.as_tensor, inputs))
+            # For each node anew: held across a yield, it would also change the caller's code.
+            with without_autocast(first.device):
+                if node.inputs and node.inputs[0] in long_attention:
+                    return self._attend(node, *inputs[0], inputs[1])
+                return self._compute(node, *inputs)
+
+        return run
+
+    def _long_attention(self) -> set[str]:
         """The affinities that hold many pairs, and that only their own mixing reads."""
         read_otherwise = {
             name for node in self if not isinstance(node, Mixing) for name in node.inputs
         }
         return {
-            node.name: node
+            node.name
             for node in self
             # A bias or a mask is stated for all the queries at once.
             if isinstance(node, Affinities)
@@ -173,17 +208,7 @@ class FrozenNetwork(Network[Node]):
             and node.name not in read_otherwise
         }
 
-    def _run(self, layer: Node, inputs: list[Tensor], fused: Mapping[str, Node]) -> Tensor:
-        # For each node anew: held across a yield, it would also change the caller's code.
-        with without_autocast(inputs[0].device):
-            if not layer.inputs:
-                return self._compute(layer, inputs[0].detach())
-            source: Any = fused.get(layer.inputs[0])
-            if isinstance(source, Affinities):
-                return self._attend(source, layer, *inputs)
-            return source.into(layer, *inputs) if source else self._compute(layer, *inputs)
-
-    def _attend(self, affinities: Node, mixing: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, mixing: Node, affinities: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """A few queries at a time, so that memory is linear in the tokens."""
         queries = max(
             _FEWEST_QUERIES, _PAIRS_AT_ONCE // max(1, len(k) * affinities.shape[0] * k.shape[1])
@@ -192,6 +217,10 @@ class FrozenNetwork(Network[Node]):
         # The tokens without a dead zone are all among the first queries.
         each = itertools.chain([mixing], itertools.repeat(mixing.changed(spared_tokens=0)))
         return torch.cat([self._compute(x, y, v) for y, x in zip(parts, each, strict=False)], 1)
+
+    def _uses_kernels(self, batch: Tensor, values: int) -> bool:
+        """Whether `lapis_snn.graph.fusion` serves, if the widest layer holds so many values."""
+        raise NotImplementedError
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         """One node's output, on codes or on spikes."""

@@ -1,36 +1,22 @@
 """The two runners of a list of nodes: on codes, and on spikes."""
 
 import importlib
-import itertools
-from collections import Counter
 
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Inputs, refuse_nan
 from lapis_snn.graph.network import FrozenNetwork
 from lapis_snn.graph.node import Node
-from lapis_snn.graph.nodes.fire import Fire, Ladder
-from lapis_snn.graph.nodes.linear import Conv, Linear, by_step
-from lapis_snn.graph.nodes.membrane import Sum
-from lapis_snn.graph.nodes.norm import Norm
+from lapis_snn.graph.nodes.linear import by_step
+from lapis_snn.ops.integer import worth_a_launch
 from lapis_snn.ops.spiking.reference import accumulate
-
-_FUSED = {(Sum, Norm), *itertools.product((Conv, Linear), (Fire, Ladder))}
 
 
 class IntegerNetwork(FrozenNetwork):
     """A network of integer weights and thresholds that multiplies codes. `freeze` makes one."""
 
-    def _fused(self) -> dict[str, Node]:
-        """And what one layer of neurons alone reads, if a kernel does the work of both."""
-        readers = Counter(name for node in self for name in node.inputs)
-        reader = {node.inputs[0]: type(node) for node in self if node.inputs}
-        return super()._fused() | {
-            node.name: node
-            for node in self
-            if readers[node.name] == len(node.inputs) == 1
-            and (type(node), reader.get(node.name)) in _FUSED
-        }
+    def _uses_kernels(self, batch: Tensor, values: int) -> bool:
+        return worth_a_launch(batch, values)
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         return node.on_codes(*inputs)
@@ -45,6 +31,7 @@ class SpikingNetwork(FrozenNetwork):
     """
 
     event_driven = True
+    _spiking = True
 
     def record(self, x: Inputs) -> dict[str, Tensor]:
         """Every spiking layer's spikes ``[window, B, ...]``, by its name.
@@ -63,6 +50,9 @@ class SpikingNetwork(FrozenNetwork):
         if layer.kind == "counts":
             return accumulate(lambda step: by_step(output, layer.window)[step], layer.window)
         return layer.coding.codes(output) if layer.kind == "spikes" else output
+
+    def _uses_kernels(self, batch: Tensor, values: int) -> bool:
+        return self.event_driven and batch.is_cpu and values > 0
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:
         backend = "cpu" if self.event_driven and inputs[0].device.type == "cpu" else "reference"

@@ -1,6 +1,6 @@
 """The one container of every form of a network: a list of named layers, run in order."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
@@ -98,7 +98,7 @@ class Network(nn.Module, Generic[Entry]):
 
     def trace(self, x: Inputs) -> Iterator[tuple[Entry, Tensor]]:
         """Run the layers in order, and yield each with its output."""
-        return self._walk(x, {})
+        return self._walk(x, lambda layer, inputs: layer.module(*inputs))
 
     @contextmanager
     def hooked(self, hook: Callable[[Entry, Tensor], Tensor]) -> Iterator[None]:
@@ -142,23 +142,22 @@ class Network(nn.Module, Generic[Entry]):
             batch[keyword] = (codes.to(scale) - zero_point) * scale
         return batch
 
-    def _walk(self, x: Inputs, fused: Mapping[str, Entry]) -> Iterator[tuple[Entry, Tensor]]:
-        """The ``fused`` layers do not run alone: their reader gets their inputs, and runs both."""
-        batches = self.checked_inputs(x)
-        layers = [layer for layer in self.layers if layer.name not in fused]
-        reads = {layer.name: _read_by(layer, fused) for layer in layers}
-        last_reader = {source: name for name, sources in reads.items() for source in sources}
-        values: dict[str, Tensor] = {}
+    def _walk(
+        self, x: Inputs, run: Callable[[Entry, list[Any]], Any]
+    ) -> Iterator[tuple[Entry, Any]]:
+        """``run`` may give something other than a tensor, for the layer's readers to finish."""
+        batches, layers = self.checked_inputs(x), self.layers
+        last_reader = {source: layer for layer in layers for source in layer.inputs}
+        values: dict[str, Any] = {}
         for layer in layers:
-            name = layer.name
-            inputs = [values[source] for source in reads[name]] or [batches[name]]
-            values[name] = self.through_hooks(layer, self._run(layer, inputs, fused))
-            yield layer, values[name]
-            for source in {source for source in reads[name] if last_reader[source] == name}:
-                del values[source]
-
-    def _run(self, layer: Entry, inputs: list[Tensor], fused: Mapping[str, Entry]) -> Tensor:
-        return layer.module(*inputs)
+            value = run(layer, [values[source] for source in layer.inputs] or [batches[layer.name]])
+            if isinstance(value, Tensor):
+                value = self.through_hooks(layer, value)
+            values[layer.name] = value
+            yield layer, value
+            for source in layer.inputs:
+                if last_reader[source] is layer:
+                    values.pop(source, None)
 
 
 class QuantizedNetwork(Network[Layer]):
@@ -193,10 +192,6 @@ class QuantizedNetwork(Network[Layer]):
 def is_listed(model: object) -> TypeGuard[Network[Any]]:
     """Whether a model needs no tracing, because its ``layers`` are all that it does."""
     return isinstance(model, Network) and model.runs_its_layers
-
-
-def _read_by(layer: Any, fused: Mapping[str, Any]) -> list[str]:
-    return [x for name in layer.inputs for x in (fused[name].inputs if name in fused else [name])]
 
 
 def leading_to(outputs: Iterable[str], layers: Iterable[Layer]) -> list[Layer]:

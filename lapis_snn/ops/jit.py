@@ -14,23 +14,28 @@ from numba.core.caching import FunctionCache
 from lapis_snn.common.version import VERSION
 from lapis_snn.ops.threads import parallel_for
 
-__all__ = ["allocating_step", "kernel", "parallel_for", "step"]
+__all__ = ["allocating_step", "kernel", "lean_kernel", "parallel_for", "step"]
 
 # Numba's stubs leave out the options and attributes that this module uses.
 _njit: Any = numba.njit
 _STEP_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile ``function`` on first use, without the GIL, and cache the machine code.
 
     The cache lies beside the source, or else in the user's cache folder. Where neither can be
     written, each process compiles for itself.
     """
-    compiled = _njit(function, nogil=True, error_model="numpy")
+    compiled = _njit(function, nogil=True, error_model="numpy", **options)
     with suppress(RuntimeError, OSError):
         compiled._cache = _KernelCache(function)
     return compiled
+
+
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that cannot allocate, so that its slices need no reference counts."""
+    return kernel(function, _nrt=False)
 
 
 def step(function: Callable[..., Any]) -> Any:

@@ -18,7 +18,18 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numpy import ndarray
 
 from lapis_snn.ops.jit import allocating_step
-from lapis_snn.ops.llvm import broadcast, call, constant, lanewise, pointer, shuffle, split
+from lapis_snn.ops.llvm import (
+    INSTRUCTION_SET,
+    REGISTER,
+    broadcast,
+    call,
+    constant,
+    join,
+    lanewise,
+    pointer,
+    shuffle,
+    split,
+)
 
 #: Bytes along each side of the square that `transpose_square` mirrors.
 SQUARE = 16
@@ -55,7 +66,9 @@ def instruction(define: Callable[..., Any]) -> Any:
 def resize(builder: Any, x: Any, kind: Any, signed: bool = True) -> Any:
     """An integer, or each lane of a vector, at the width of ``kind``."""
     have, want = (getattr(y, "element", y).width for y in (x.type, kind))
-    if have >= want:
+    if have == want:
+        return x
+    if have > want:
         return builder.trunc(x, kind)
     return builder.sext(x, kind) if signed else builder.zext(x, kind)
 
@@ -108,13 +121,6 @@ def zeros(typing: Any, array: Any, size: Any) -> Any:
 
 
 @instruction
-def twice_as_wide(typing: Any, array: Any) -> Any:
-    """The dtype that holds two of the array's elements."""
-    result = types.DType(types.Integer.from_bitwidth(2 * array.dtype.bitwidth))
-    return result(array), lambda context, *_: context.get_dummy_value()
-
-
-@instruction
 def length(typing: Any, x: Any) -> Any:
     return types.intp(x), lambda context, *_: context.get_constant(types.intp, x.count)
 
@@ -148,16 +154,58 @@ def store(typing: Any, array: Any, position: Any, x: Any) -> Any:
     return types.void(array, types.intp, x), emit
 
 
-def _each_way(context: Any, builder: Any, kind: Any, values: Any, count: int) -> Iterator[Any]:
-    """Emit a branch for a whole vector, and one for a row's end. Yields None, and then a mask."""
-    size = context.make_array(kind)(context, builder, values[0]).nitems
-    left = builder.sub(size, values[1])
-    with builder.if_else(builder.icmp_signed(">=", left, left.type(count)), True) as branches:
+def _each_way(
+    context: Any, builder: Any, kind: Any, array: Any, position: Any, lanes: Lanes
+) -> Iterator[tuple[Any, Any]]:
+    """Emit a branch for a whole vector, and one for a row's end.
+
+    It yields the vector's address, with None and then with a mask. The row is read as elements of
+    the lanes' width, whatever its own type is.
+    """
+    row, element = context.make_array(kind)(context, builder, array), ir.IntType(lanes.bits)
+    size = builder.udiv(row.nitems, row.nitems.type(lanes.bits // kind.dtype.bitwidth))
+    place = builder.bitcast(pointer(builder, row, element, position), lanes.llvm.as_pointer())
+    left = builder.sub(size, position)
+    with builder.if_else(builder.icmp_signed(">=", left, left.type(lanes.count)), True) as branches:
         with branches[0]:
-            yield None
+            yield place, None
         with branches[1]:
-            lefts = broadcast(builder, builder.trunc(left, _I32), count)
-            yield builder.icmp_signed("<", lefts.type(list(range(count))), lefts)
+            lefts = broadcast(builder, builder.trunc(left, _I32), lanes.count)
+            yield place, builder.icmp_signed("<", lefts.type(list(range(lanes.count))), lefts)
+
+
+def _take(context: Any, builder: Any, kind: Any, array: Any, position: Any, lanes: Lanes) -> Any:
+    found = cgutils.alloca_once(builder, lanes.llvm)
+    name = f"llvm.masked.load.v{lanes.count}i{lanes.bits}.p0"
+    for source, mask in _each_way(context, builder, kind, array, position, lanes):
+        if mask is None:
+            x = builder.load(source, align=1)
+        else:
+            x = call(builder, name, lanes.llvm, source, _I32(1), mask, lanes.llvm(None))
+        builder.store(x, found)
+    return builder.load(found)
+
+
+def _put(context: Any, builder: Any, kind: Any, array: Any, position: Any, x: Any, to: int) -> None:
+    lanes = Lanes(to, x.type.count)
+    name, resized = f"llvm.masked.store.v{lanes.count}i{to}.p0", resize(builder, x, lanes.llvm)
+    for target, mask in _each_way(context, builder, kind, array, position, lanes):
+        if mask is None:
+            builder.store(resized, target, align=1)
+        else:
+            call(builder, name, ir.VoidType(), resized, target, _I32(1), mask)
+
+
+def _each_size(builder: Any, size: Any, sizes: list[int]) -> Iterator[int]:
+    """Emit a branch for each size in bytes, and yield its bits. The last is the default."""
+    if len(sizes) == 1:
+        yield 8 * sizes[0]
+        return
+    with builder.if_else(builder.icmp_signed("==", size, size.type(sizes[0]))) as branches:
+        with branches[0]:
+            yield 8 * sizes[0]
+        with branches[1]:
+            yield from _each_size(builder, size, sizes[1:])
 
 
 @instruction
@@ -166,16 +214,7 @@ def take(typing: Any, row: Any, position: Any, like: Any) -> Any:
     result = Lanes(row.dtype.bitwidth, like.count)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source = address(context, builder, row, values[0], values[1], like.count)
-        found = cgutils.alloca_once(builder, result.llvm)
-        name = f"llvm.masked.load.v{result.count}i{result.bits}.p0"
-        for mask in _each_way(context, builder, row, values, like.count):
-            if mask is None:
-                x = builder.load(source, align=1)
-            else:
-                x = call(builder, name, result.llvm, source, _I32(1), mask, result.llvm(None))
-            builder.store(x, found)
-        return builder.load(found)
+        return _take(context, builder, row, *values[:2], result)
 
     return result(row, types.intp, like), emit
 
@@ -183,19 +222,83 @@ def take(typing: Any, row: Any, position: Any, like: Any) -> Any:
 @instruction
 def put(typing: Any, row: Any, position: Any, x: Any) -> Any:
     """`store`, as far as the row goes."""
-    stored = Lanes(row.dtype.bitwidth, x.count)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target = address(context, builder, row, values[0], values[1], x.count)
-        resized = resize(builder, values[2], stored.llvm)
-        name = f"llvm.masked.store.v{stored.count}i{stored.bits}.p0"
-        for mask in _each_way(context, builder, row, values, x.count):
-            if mask is None:
-                builder.store(resized, target, align=1)
-            else:
-                call(builder, name, ir.VoidType(), resized, target, _I32(1), mask)
+        _put(context, builder, row, *values, row.dtype.bitwidth)
 
     return types.void(row, types.intp, x), emit
+
+
+@instruction
+def take_sized(typing: Any, row: Any, size: Any, position: Any, like: Any) -> Any:
+    """`take` from bytes that hold uint8, int32 or int64 by ``size``, at the width of ``like``."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        found = cgutils.alloca_once(builder, like.llvm)
+        for width in _each_size(builder, values[1], [4, 8, 1]):
+            x = _take(context, builder, row, values[0], values[2], Lanes(width, like.count))
+            builder.store(resize(builder, x, like.llvm, signed=width > 8), found)
+        return builder.load(found)
+
+    return like(row, types.intp, types.intp, like), emit
+
+
+@instruction
+def put_sized(typing: Any, row: Any, size: Any, position: Any, x: Any) -> Any:
+    """`put` into bytes that hold int32 or int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for width in _each_size(builder, values[1], [4, 8]):
+            _put(context, builder, row, values[0], *values[2:], width)
+
+    return types.void(row, types.intp, types.intp, x), emit
+
+
+def _permutes(array: Any) -> bool:
+    return INSTRUCTION_SET != "portable" and array.dtype.bitwidth == 32
+
+
+@instruction
+def picked_from(typing: Any, array: Any) -> Any:
+    """Among how many of the array's elements `pick` chooses."""
+    count = REGISTER // 4 if _permutes(array) else 512
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
+
+
+@instruction
+def pick(typing: Any, array: Any, first: Any, places: Any) -> Any:
+    """In each lane, ``array[first + places % picked_from(array)]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if _permutes(array):
+            name = "avx512.permvar.si.512" if INSTRUCTION_SET == "avx512" else "avx2.permd"
+            table = builder.load(
+                address(context, builder, array, *values[:2], REGISTER // 4), align=1
+            )
+            parts = split(builder, values[2], 4 * places.count // REGISTER)
+            return join(
+                builder, [call(builder, f"llvm.x86.{name}", x.type, table, x) for x in parts]
+            )
+        data, found = context.make_array(array)(context, builder, values[0]), values[2]
+        for lane in map(_I32, range(places.count)):
+            place = resize(builder, builder.extract_element(values[2], lane), values[1].type)
+            place = builder.add(values[1], builder.and_(place, place.type(511)))
+            x = builder.load(pointer(builder, data, places.llvm.element, place))
+            found = builder.insert_element(found, x, lane)
+        return found
+
+    return places(array, types.intp, places), emit
+
+
+@instruction
+def least(typing: Any, x: Any) -> Any:
+    """The smallest lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        name = f"llvm.vector.reduce.smin.v{x.count}i{x.bits}"
+        return resize(builder, call(builder, name, x.llvm.element, *values), ir.IntType(64))
+
+    return types.int64(x), emit
 
 
 @instruction
@@ -253,6 +356,18 @@ def _interleave(builder: Any, even: Any, odd: Any) -> Any:
 def interleave(typing: Any, even: Any, odd: Any) -> Any:
     result = Lanes(even.bits, 2 * even.count)
     return result(even, even), lambda _, builder, __, values: _interleave(builder, *values)
+
+
+@instruction
+def deinterleave(typing: Any, low: Any, high: Any) -> Any:
+    """The even lanes of the two vectors in a row, and the odd ones."""
+    result = types.UniTuple(low, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        halves = [shuffle(builder, *values, range(first, 2 * low.count, 2)) for first in (0, 1)]
+        return context.make_tuple(builder, result, halves)
+
+    return result(low, low), emit
 
 
 @instruction

@@ -39,6 +39,12 @@ def as_array(tensor: Tensor) -> ndarray:
     return tensor.contiguous().numpy()
 
 
+def in_order(tensor: Tensor, axes: tuple[int, ...]) -> ndarray:
+    """`as_array` of the permuted tensor. Numpy is quicker at views, and torch at copies."""
+    array = tensor.numpy().transpose(axes)
+    return array if array.flags.c_contiguous else as_array(tensor.permute(axes))
+
+
 @allocating_step
 def row_of(constant: ndarray, row: int, spare: ndarray) -> ndarray:
     """The constant's values for one row. They may be written into ``spare``, a row's worth."""

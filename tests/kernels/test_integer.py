@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,15 +11,32 @@ from lapis_snn.converters import freeze, quantize, to_snn, verify
 from lapis_snn.graph.nodes.attention import affinity_table
 from lapis_snn.models import lapis_vit
 from lapis_snn.ops import integer
+from lapis_snn.ops.charges import Charge, Later, Layout, total
+from lapis_snn.ops.fields import Windows
 from lapis_snn.ops.integer import cpu, reference
+from lapis_snn.ops.integer.cpu_ladders import rungs_reached
+from lapis_snn.ops.integer.cpu_neurons import floor_to_codes
+from lapis_snn.ops.integer.cpu_norms import norm_codes
+from lapis_snn.ops.integer.cpu_products import multiplies_bytes, weigh
+from lapis_snn.ops.spiking.cpu_neurons import fire_on_norms
 from tests.attention.cases import run_python
 
-on_x86 = pytest.mark.skipif(not cpu.multiplies_bytes(1, 1), reason="needs AVX2")
+on_x86 = pytest.mark.skipif(not multiplies_bytes(1, 1), reason="needs AVX2")
+
+
+def held(membrane, *constants):
+    return Charge.of(Later.of(membrane), *(x.shape for x in constants))
+
+
+def weighed(codes, weights, window):
+    no_padding, synapses = np.zeros(0, np.uint8), weights.char().numpy()[None]
+    source = weigh(Later.of(codes.byte()), synapses, Windows(), no_padding, window)
+    return Layout.along(1, (len(codes), len(weights))).holding(source)
 
 
 def assert_weighs(codes, weights, window):
     gain, bias = torch.randint(1, 2**20, (2, len(weights)))
-    found = cpu.weigh(codes.byte(), weights.char(), window, gain, -bias << 20)
+    found = weighed(codes, weights, window).scaled(gain, -bias << 20).tensor().read(None)
     assert torch.equal(found, codes @ weights.T * gain - (bias << 20))
 
 
@@ -52,8 +70,8 @@ def test_fused_neurons_change_exactly_at_their_thresholds(shape, scale, window):
     sums = codes @ weights.T * gain
     # The first row lands on a threshold, or one below it.
     bias = 30 * threshold - sums[0] - torch.randint(2, (neurons,))
-    operands = codes.byte(), weights.char(), window
-    found = cpu.weigh_and_fire(*operands, [gain, bias, threshold], 200)
+    charge = weighed(codes, weights, window).scaled(gain, bias)
+    found = floor_to_codes(charge, threshold, 200, torch.tensor(0)).read(None)
     assert torch.equal(found.long(), ((sums + bias) // threshold).clamp(0, 200))
 
     upper = (threshold[:, None] * torch.arange(20, 60)).to(
@@ -62,9 +80,7 @@ def test_fused_neurons_change_exactly_at_their_thresholds(shape, scale, window):
     for lower in (-upper[:, :0], upper[:, :9].flip(1) - upper[:, :1]):
         membrane = (sums + bias)[..., None]
         expected = (membrane >= upper).sum(2).maximum((membrane <= lower).sum(2))
-        assert torch.equal(
-            cpu.weigh_and_climb(*operands, gain, bias, upper, lower).long(), expected
-        )
+        assert torch.equal(rungs_reached(charge, upper, lower).read(None).long(), expected)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -73,7 +89,8 @@ def test_sums_and_shifts_of_membranes_are_exact(count, shape):
     membranes = [x.mT for x in torch.randint(-(2**40), 2**40, (count, 3, 70, 5))]
     gains, bias = torch.randint(-999, 999, (count, *shape)), torch.randint(2**45, (5, 1))
     expected = sum(x * gain for x, gain in zip(membranes, gains, strict=True)) + bias
-    assert torch.equal(cpu.weighted_sum(membranes, gains, bias), expected)
+    terms = [held(x).scaled(gain, 0) for x, gain in zip(membranes, gains, strict=True)]
+    assert torch.equal(total(terms, np.int64).scaled(1, bias).tensor().read(None), expected)
     shifts = torch.randint(9, shape)
     assert torch.equal(
         cpu.shifted(expected, shifts), (2 * expected + 2**shifts) // 2 ** (shifts + 1)
@@ -82,7 +99,7 @@ def test_sums_and_shifts_of_membranes_are_exact(count, shape):
 
 def test_weights_of_another_width_are_refused():
     with pytest.raises(ValueError, match="8 inputs do not fit"):
-        cpu.weigh(torch.ones(1, 8).byte(), torch.ones(1, 12).char(), 15, *torch.ones(2, 1).long())
+        weighed(torch.ones(1, 8), torch.ones(1, 12), 15)
 
 
 @pytest.mark.parametrize("shape", [(), (5, 1, 1), (37,), (2, 1, 3, 1)])
@@ -92,7 +109,7 @@ def test_codes_change_exactly_at_multiples_of_the_threshold(shape, layout, scale
     threshold, head_start = torch.randint(1, scale, shape), torch.randint(scale, shape)
     charged = torch.randint(-3, 260, (2, 5, 3, 37)) * threshold - torch.randint(2, (2, 5, 3, 37))
     membrane = (charged - head_start).contiguous(memory_format=layout)
-    found = cpu.floor_to_codes(membrane, threshold, 255, head_start)
+    found = floor_to_codes(held(membrane), threshold, 255, head_start).read(None)
     assert torch.equal(found.long(), (charged // threshold).clamp(0, 255))
 
 
@@ -106,25 +123,34 @@ def test_a_membrane_reaches_the_rungs_that_it_is_at_or_beyond(shape, dtype, wind
     membrane[0, 0, :2] = torch.tensor([-(2**40), 2**40])
     above, below = membrane[..., None] >= upper, membrane[..., None] <= lower
     expected = above.sum(3).maximum(below.sum(3))
-    assert torch.equal(
-        cpu.rungs_reached(membrane, upper.to(dtype), lower.to(dtype)).long(), expected
-    )
+    found = rungs_reached(held(membrane), upper.to(dtype), lower.to(dtype)).read(None)
+    assert torch.equal(found.long(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("rungs", "falling"), [(1, 1), (31, 31), (126, 64), (255, 200)])
+def test_ladders_that_overlap_give_every_membrane_their_common_rungs(dtype, rungs, falling):
+    upper = torch.randint(-100, 300, (19, rungs)).sort().values
+    lower = -torch.randint(-100, 300, (19, falling)).sort().values
+    upper[0, -1], lower[1, -1] = 2**31 - 1, -(2**31)
+    membrane = torch.cat([torch.arange(-310, 310), torch.tensor([-(2**31), 2**31 - 1])])
+    membrane = membrane[:, None].repeat(1, 19)
+    expected = (membrane[..., None] >= upper).sum(2).maximum((membrane[..., None] <= lower).sum(2))
+    ladders = upper.to(dtype), lower.to(dtype)
+    assert torch.equal(rungs_reached(held(membrane), *ladders).read(None).long(), expected)
+    missed = rungs_reached(held(membrane), *ladders, missed=True).read(None)
+    assert torch.equal(missed.long(), rungs - expected)
 
 
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize(("size", "floor"), [(1, 0), (2**16, 3), (2**45, 9), (50, 2**30)])
-def test_a_tokens_moments_are_the_references(centred, size, floor):
-    tokens = torch.randint(-size, size, (3, 7, 45))
-    found, expected = (form.moments(tokens, centred, floor) for form in (cpu, reference))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize(("size", "floor"), [(1, 0), (2**16, 3), (2**30, 9)])
-def test_a_norms_codes_are_the_references(centred, size, floor):
+@pytest.mark.parametrize(("size", "floor"), [(1, 0), (2**16, 3), (2**31, 9), (50, 2**30)])
+def test_a_norms_codes_and_spikes_are_the_references(centred, size, floor):
     tokens, unit = torch.randint(-size, size, (3, 7, 45)), torch.randint(1, 2**14, (45,))
-    arguments = tokens, unit, centred, floor, list(torch.randint(2**17, (2, 45))), 63
-    assert torch.equal(cpu.norm_codes(*arguments), reference.norm_codes(*arguments))
+    arguments = centred, floor, list(torch.randint(2**17, (2, 45))), 63
+    expected = reference.norm_codes(tokens * unit + 5, *arguments)
+    charge = held(tokens).scaled(unit, 5)
+    assert torch.equal(norm_codes(charge, *arguments).read(None), expected)
+    assert torch.equal(fire_on_norms(charge, *arguments).read(None), 63 - expected)
 
 
 def test_affinities_are_the_references():
@@ -222,13 +248,15 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
 @pytest.mark.slow
 def test_products_are_exact_with_avx2_alone():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    chosen = "-q", __file__, "-k", "of_bytes or saturate or fused_neurons or (every_node and vit)"
+    some = "of_bytes or saturate or fused_neurons or overlap or convolution or (every_node and vit)"
+    chosen = "-q", __file__, "tests/kernels/test_plans.py", "-k", some
     assert " passed" in run_python("-m", "pytest", *chosen, ONEDNN_MAX_CPU_ISA="AVX2", **avx2)
 
 
 @pytest.mark.slow
-def test_mixing_is_exact_without_x86s_instructions():
-    chosen = "-q", __file__, "-k", "mixed_codes"
+def test_mixing_ladders_and_convolutions_are_exact_without_x86s_instructions():
+    some = "mixed_codes or overlap or convolution"
+    chosen = "-q", __file__, "tests/kernels/test_plans.py", "-k", some
     assert " passed" in run_python("-m", "pytest", *chosen, NUMBA_CPU_NAME="generic")
 
 

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from lapis_snn.ops.spiking import cpu, reference
+from lapis_snn.ops.spiking import cpu, cpu_sources, reference
+
+
+@pytest.fixture(params=["sorted", "tables"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(cpu_sources, "_tables_pay", lambda *_: request.param == "tables")
 
 
 def spike_steps(codes, window):
@@ -13,7 +18,7 @@ def spike_steps(codes, window):
 @pytest.mark.parametrize("outputs", [1, 33, 64, 100, 128, 129, 300])
 @pytest.mark.parametrize(("taps", "window"), [(17, 1), (300, 255), (1601, 63)])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
-def test_spikes_charge_membranes_by_their_codes(outputs, taps, window, dtype):
+def test_spikes_charge_membranes_by_their_codes(outputs, taps, window, dtype, either_way):
     codes = torch.randint(window + 1, (2, 5, taps)) * (torch.rand(2, 5, taps) < 0.7)
     limits = torch.iinfo(dtype)
     weights = torch.randint(limits.min, limits.max + 1, (2, outputs, taps)).mT
@@ -24,7 +29,7 @@ def test_spikes_charge_membranes_by_their_codes(outputs, taps, window, dtype):
 @pytest.mark.parametrize("outputs", [4, 132])
 @pytest.mark.parametrize("taps", [255, 256, 257, 258, 259, 512, 1536, 3073])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
-def test_the_heaviest_weights_do_not_spill_into_their_neighbours(outputs, taps, dtype):
+def test_the_heaviest_weights_do_not_spill_into_their_neighbours(outputs, taps, dtype, either_way):
     limits = torch.iinfo(dtype)
     times = torch.zeros(1, 1, taps, dtype=torch.uint8)
     for pattern in ([limits.max] * 4, [limits.min] * 4, [limits.min, limits.max, limits.max, 0]):
@@ -34,14 +39,14 @@ def test_the_heaviest_weights_do_not_spill_into_their_neighbours(outputs, taps, 
 
 
 @pytest.mark.parametrize("outputs", [8, 200])
-def test_threads_share_many_rows(outputs, monkeypatch):
+def test_threads_share_many_rows(outputs, monkeypatch, either_way):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     codes, weights = torch.randint(16, (2, 1001, 9)), torch.randint(-128, 128, (2, 9, outputs))
     found = cpu.integrate(spike_steps(codes, 15), weights.to(torch.int8), 15)
     assert torch.equal(found, codes @ weights)
 
 
-def test_a_weight_changed_in_place_counts_at_once():
+def test_a_weight_changed_in_place_counts_at_once(either_way):
     times, weights = torch.zeros(1, 1, 40, dtype=torch.uint8), torch.ones(1, 200, 40).char()
     assert cpu.integrate(times, weights.mT, 3)[0, 0, 7] == 120
     weights.numpy()[0, 7, 0] = 11  # This goes past torch's count of versions.
@@ -83,7 +88,7 @@ def test_one_synapse_charges_its_weight_times_the_code(shape):
 @pytest.mark.parametrize("outputs", [1, 64, 129, 300])
 @pytest.mark.parametrize(("taps", "window"), [(17, 1), (300, 127), (1601, 31)])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
-def test_an_off_spike_takes_away_what_an_on_spike_adds(outputs, taps, window, dtype):
+def test_an_off_spike_takes_away_what_an_on_spike_adds(outputs, taps, window, dtype, either_way):
     z = torch.randint(-window, window + 1, (2, 5, taps)) * (torch.rand(2, 5, taps) < 0.7)
     limits = torch.iinfo(dtype)
     weights = torch.randint(limits.min, limits.max + 1, (2, outputs, taps)).mT
@@ -95,7 +100,9 @@ def test_an_off_spike_takes_away_what_an_on_spike_adds(outputs, taps, window, dt
 @pytest.mark.parametrize("taps", [255, 256, 257, 400, 512, 3073])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_signs_that_follow_the_weights_do_not_overflow_a_current(outputs, taps, dtype, sign):
+def test_signs_that_follow_the_weights_do_not_overflow_a_current(
+    outputs, taps, dtype, sign, either_way
+):
     limits = torch.iinfo(dtype)
     alternating = torch.tensor([limits.max, limits.min]).repeat(taps)[:taps]
     for column in (alternating, torch.full((taps,), limits.min)):

@@ -8,6 +8,7 @@ from llvmlite import ir
 
 from lapis_snn.ops.integer import cpu_products
 from lapis_snn.ops.llvm import shuffle
+from tests.kernels.test_integer import assert_weighs
 
 
 def emulate():
@@ -27,13 +28,13 @@ def emulate():
 
     real_call, cpu_products.call, cpu_products.VNNI = cpu_products.call, call, True
     codes, weights = torch.randint(256, (13, 1001)), torch.randint(-128, 128, (70, 1001))
-    codes[0], weights[0], ones = 255, -128, torch.ones(70, dtype=torch.int64)
-    found = cpu_products.weigh(codes.byte(), weights.char(), 255, ones, ones)
-    assert torch.equal(found, codes @ weights.T + 1)
+    codes[0], weights[0] = 255, -128
+    assert_weighs(codes, weights, 255)
 
 
 def assemble():
-    signature = numba.int32[:, ::1], numba.int32[::1], numba.intp, numba.int32[::1]
+    fields = numba.types.Tuple((numba.int32[::1], numba.intp[::1], numba.intp[::1]))
+    signature = fields, numba.int32[::1], numba.intp, numba.int32[:, ::1], numba.intp
     cpu_products.multiply.compile(signature)
     print(cpu_products.multiply.inspect_asm(signature))
 

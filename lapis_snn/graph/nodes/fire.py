@@ -8,7 +8,7 @@ from lapis_snn.graph.cost import Activity, Cost, Work, firing, signed_bits
 from lapis_snn.graph.node import Node
 from lapis_snn.nn.tokenwise import ByValue
 from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import FRACTION_BITS
+from lapis_snn.ops.integer.reference import FRACTION_BITS, floor_to_codes, rungs_reached
 
 
 class Neurons(Node, saved=False):
@@ -45,8 +45,9 @@ class Fire(ByValue, Neurons):
     zero_point: Tensor | int
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        to_codes = form_for(membrane).floor_to_codes
-        return self.silenced(to_codes(membrane, self.threshold, self.coding.top, self.head_start))
+        return self.silenced(
+            floor_to_codes(membrane, self.threshold, self.coding.top, self.head_start)
+        )
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
         times = neurons.fire(membrane, self.threshold, *self.coding, self.head_start)
@@ -78,7 +79,7 @@ class Ladder(ByValue, Neurons):
     lower: Tensor
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        return self.silenced(form_for(membrane).rungs_reached(membrane, self.upper, self.lower))
+        return self.silenced(rungs_reached(membrane, self.upper, self.lower))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
         times = neurons.fire_on_ladders(membrane, self.upper, self.lower, self.signed)

@@ -25,9 +25,9 @@ class Encode(Neurons):
     def on_codes(self, x: Tensor) -> Tensor:
         x = x.float()
         scaled = x * x.new_tensor(self.step).reciprocal()
-        codes = (scaled + 0.5).floor() + x.new_tensor(self.zero_point)
+        codes = scaled.add_(0.5).floor_().add_(x.new_tensor(self.zero_point))
         # The runner turns the logits of such a sample into NaN.
-        return self.silenced(codes.nan_to_num(0).clamp(0, self.coding.top).to(torch.uint8))
+        return self.silenced(codes.nan_to_num_(0).clamp_(0, self.coding.top).to(torch.uint8))
 
     def on_spikes(self, neurons: ModuleType, x: Tensor) -> Tensor:
         return self.coding.times(self.on_codes(x))

@@ -10,16 +10,12 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, charging, scaling, signed_bits
 from lapis_snn.graph.node import Node
-from lapis_snn.graph.nodes.fire import Fire, Ladder
 from lapis_snn.graph.sliding import pad, windows
 from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
-from lapis_snn.ops.integer import form_for
 from lapis_snn.ops.integer.reference import FLOAT32_IS_EXACT_BELOW, exact_product
 from lapis_snn.ops.spiking.reference import accumulate
 
 FLOAT64_IS_EXACT_BELOW = 2**53
-# Up to here, a quotient in float64 stays nearer than half an integer of its numerator.
-_ROUNDS_EXACTLY_BELOW = 2**49
 
 
 class Affine(Node, saved=False):
@@ -42,42 +38,17 @@ class Affine(Node, saved=False):
     channel_axis = -1
 
     def on_codes(self, codes: Tensor) -> Tensor:
-        if self._takes_bytes(codes):
-            return self._on_bytes(codes)
         if self.pooled or self._float32_is_exact(codes):
             sums = self.weigh(codes.double() if self.pooled else codes.float()).round_().long()
         else:
-            sums = exact_product(self._fields_of(codes), self._synapses().mT, self.coding.top)
+            sums = exact_product(self._fields_of(codes), self.synapses().mT, self.coding.top)
             sums = self._arranged(sums, codes)
-        return self._charged(sums, self._bias_of_bytes)
-
-    def into(self, neurons: Fire | Ladder, codes: Tensor) -> Tensor:
-        """``neurons.on_codes(self.on_codes(codes))``, in one kernel where there is one."""
-        if not self._takes_bytes(codes):
-            return neurons.on_codes(self.on_codes(codes))
-        form: Any = form_for(codes)
-        if isinstance(neurons, Fire):
-            bias = self._bias_of_bytes + neurons.head_start
-            line = self._by_channel(self.gain, bias, neurons.threshold)
-            if line and self.bound + bias.abs().max() < _ROUNDS_EXACTLY_BELOW:
-                fired = self._by_kernel(form.weigh_and_fire, codes, line, neurons.coding.top)
-                return neurons.silenced(fired)
-        else:
-            narrow = self.bound < 2**31 and neurons.upper.dtype == neurons.lower.dtype
-            rungs = (x if narrow else x.long() for x in (neurons.upper, neurons.lower))
-            charge = self._by_channel(self.gain, self._bias_of_bytes)
-            if charge and (ladders := self._by_channel(*rungs, rungs=1)):
-                fired = self._by_kernel(form.weigh_and_climb, codes, *charge, *ladders)
-                return neurons.silenced(fired)
-        return neurons.on_codes(self.on_codes(codes))
+        return self._charged(sums, self.bias_of_bytes)
 
     def on_spikes(self, neurons: ModuleType, spikes: Tensor) -> Tensor:
         if not self.pooled:
             fields = self._fields_of(spikes, spiking=True)
-            synapses = self._synapses().mT
-            if len(synapses) == 1 and (line := self._by_channel(self.gain, self.bias)):
-                return self._arranged(neurons.charge(fields, synapses, *line, *self.coding), spikes)
-            sums = neurons.integrate(fields, synapses, *self.coding)
+            sums = neurons.integrate(fields, self.synapses().mT, *self.coding)
             return self._charged(self._arranged(sums, spikes), self.bias)
         arrivals = by_step(self.weigh(spikes.double()).round_(), self.window)
         return self._charged(accumulate(lambda step: arrivals[step], self.window), self.bias)
@@ -91,14 +62,14 @@ class Affine(Node, saved=False):
             Work("membrane", self.neurons, signed_bits(self.bound)),
         ]
         macs = self.neurons * self.weight[0].numel()
-        bits, fan_out = signed_bits(largest_sum), self._synapses().shape[1]
+        bits, fan_out = signed_bits(largest_sum), self.synapses().shape[1]
         return Cost(work, macs, nonzero_macs, bits, self.weight_bits, fan_out)
 
     def weigh(self, x: Tensor) -> Tensor:
         """The weighted sums of floats ``x``, without gain and bias."""
         raise NotImplementedError
 
-    def _synapses(self) -> Tensor:
+    def synapses(self) -> Tensor:
         """The weights as ``[groups, outputs, taps]``."""
         raise NotImplementedError
 
@@ -110,36 +81,6 @@ class Affine(Node, saved=False):
         """``[groups, rows, outputs]`` in the shape of the output for ``x``."""
         raise NotImplementedError
 
-    def _takes_bytes(self, codes: Tensor) -> bool:
-        groups, _, taps = self._synapses().shape
-        is_plain = groups == 1 and not self.pooled
-        return is_plain and form_for(codes).multiplies_bytes(taps, self.coding.top)
-
-    def _on_bytes(self, codes: Tensor) -> Tensor:
-        """The kernel applies the gain and the bias too, unless they vary from row to row."""
-        weigh = form_for(codes).weigh
-        if charge := self._by_channel(self.gain, self._bias_of_bytes):
-            return self._by_kernel(weigh, codes, *charge)
-        ones = self.gain.new_ones(len(self.weight))
-        return self._charged(self._by_kernel(weigh, codes, ones, 0 * ones), self._bias_of_bytes)
-
-    def _by_kernel(self, kernel: Any, codes: Tensor, *constants: Any) -> Tensor:
-        found = kernel(self._fields_of(codes)[0], self._synapses()[0], self.coding.top, *constants)
-        return self._arranged(found[None], codes)
-
-    def _by_channel(self, *constants: Tensor, rungs: int = 0) -> list[Tensor] | None:
-        """Each with a row for each output channel; None if one varies from place to place.
-
-        They broadcast to a sample, with ``rungs`` more axes behind.
-        """
-        places, axis, rows = len(self.shape) - 1, self.channel_axis % len(self.shape), []
-        for x in constants:
-            spread = x.expand(*self.shape, *x.shape[x.dim() - rungs :]).movedim(axis, places)
-            if any(spread.stride(at) and spread.shape[at] > 1 for at in range(places)):
-                return None
-            rows.append(spread[(0,) * places])
-        return rows
-
     def _traffic(self, source: Activity) -> tuple[float, float]:
         """How many synapses get a spike, and how many a value. A weight of zero is no synapse."""
         raise NotImplementedError
@@ -148,7 +89,8 @@ class Affine(Node, saved=False):
         return int(self.weight.flatten(1).short().abs_().sum(1, dtype=torch.int32).max())
 
     @property
-    def _bias_of_bytes(self) -> Tensor:
+    def bias_of_bytes(self) -> Tensor:
+        """The bias that goes with codes as they are held."""
         return self.bias - self.silent_charge
 
     def _charged(self, sums: Tensor, bias: Tensor) -> Tensor:
@@ -177,7 +119,7 @@ class Linear(Affine):
     def weigh(self, x: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, self.weight.to(x.dtype))
 
-    def _synapses(self) -> Tensor:
+    def synapses(self) -> Tensor:
         return self.weight[None]
 
     def _fields_of(self, x: Tensor, spiking: bool = False) -> Tensor:
@@ -219,7 +161,7 @@ class Conv(Affine):
         weight = self.weight.to(x.dtype)
         return convolve(padded, weight, None, self.stride, 0, self.dilation, self.groups)
 
-    def _synapses(self) -> Tensor:
+    def synapses(self) -> Tensor:
         return self.weight.movedim(1, -1).flatten(1).unflatten(0, (self.groups, -1))
 
     def _fields_of(self, x: Tensor, spiking: bool = False) -> Tensor:

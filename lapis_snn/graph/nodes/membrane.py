@@ -6,9 +6,9 @@ from torch import Tensor
 
 from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
 from lapis_snn.graph.node import Wire
-from lapis_snn.graph.nodes.norm import Norm
 from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
 from lapis_snn.ops.integer import form_for
+from lapis_snn.ops.integer.reference import weighted_sum
 
 
 class Sum(Wire):
@@ -25,13 +25,7 @@ class Sum(Wire):
         return same_for_all_tokens(shape, *self.gains, self.bias)
 
     def on_codes(self, *membranes: Tensor) -> Tensor:
-        return form_for(membranes[0]).weighted_sum(membranes, self.gains, self.bias)
-
-    def into(self, norm: Norm, membrane: Tensor) -> Tensor:
-        """``norm.on_codes(self.on_codes(membrane))``, in one kernel if it only scales."""
-        if self.bias.any():
-            return norm.on_codes(self.on_codes(membrane))
-        return norm.on_codes(membrane, self.gains[0])
+        return weighted_sum(membranes, self.gains, self.bias)
 
     def cost(self, *inputs: Activity) -> Cost:
         additions = (len(inputs) - 1 + bool(self.bias.any())) * self.neurons

@@ -10,7 +10,7 @@ from torch import Tensor
 from lapis_snn.graph.cost import Activity, Cost, Work, signed_bits
 from lapis_snn.graph.nodes.fire import Dividing
 from lapis_snn.nn.tokenwise import same_for_all_tokens
-from lapis_snn.ops.integer import form_for, reference
+from lapis_snn.ops.integer import reference
 from lapis_snn.ops.integer.reference import TOKEN_BITS
 
 
@@ -30,17 +30,10 @@ class Norm(Dividing):
     def is_tokenwise(self, shape: Sequence[int]) -> bool:
         return self.axes < len(shape) and same_for_all_tokens(shape, *self.buffers())
 
-    def on_codes(self, membrane: Tensor, unit: Tensor | None = None) -> Tensor:
-        """The membrane is first multiplied by ``unit``, if there is one."""
-        unit = membrane.new_ones(()) if unit is None else unit
-        parts = [x.expand(self.shape).flatten(-self.axes) for x in (unit, self.gain, self.offset)]
-        tokens, form = membrane.flatten(-self.axes), form_for(membrane)
-        if any(x.stride(at) and x.shape[at] > 1 for x in parts for at in range(x.dim() - 1)):
-            form = reference
-        else:
-            parts = [x[(0,) * (x.dim() - 1)] for x in parts]
-        top = self.coding.top
-        codes = form.norm_codes(tokens, parts[0], self.centred, self.floor, parts[1:], top)
+    def on_codes(self, membrane: Tensor) -> Tensor:
+        line = [x.expand(self.shape).flatten(-self.axes) for x in (self.gain, self.offset)]
+        tokens = membrane.flatten(-self.axes)
+        codes = reference.norm_codes(tokens, self.centred, self.floor, line, self.coding.top)
         return self.silenced(codes.reshape(membrane.shape))
 
     def on_spikes(self, neurons: ModuleType, membrane: Tensor) -> Tensor:
@@ -51,7 +44,7 @@ class Norm(Dividing):
     def _moments(self, membrane: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's values in ``TOKEN_BITS`` bits, and their mean square with the floor's."""
         tokens = membrane.flatten(-self.axes)
-        values, variance = form_for(tokens).moments(tokens, self.centred, self.floor)
+        values, variance = reference.moments(tokens, self.centred, self.floor)
         return values.reshape(membrane.shape), variance.unflatten(-1, [1] * self.axes)
 
     def cost(self, *inputs: Activity) -> Cost:

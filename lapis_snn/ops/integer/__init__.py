@@ -14,6 +14,11 @@ VALUES_WORTH_A_LAUNCH = 2**13
 
 def form_for(x: Tensor) -> ModuleType:
     """``cpu`` or ``reference``, whichever serves a node whose input is ``x``."""
-    if x.device.type == "cpu" and x.numel() >= VALUES_WORTH_A_LAUNCH and is_plain_call(x):
+    if worth_a_launch(x, x.numel()):
         return importlib.import_module(f"{__package__}.cpu")
     return reference
+
+
+def worth_a_launch(x: Tensor, values: int) -> bool:
+    """Whether the CPU's kernels serve for so many values that come from ``x``."""
+    return x.is_cpu and values >= VALUES_WORTH_A_LAUNCH and is_plain_call(x)

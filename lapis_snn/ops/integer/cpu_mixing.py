@@ -57,7 +57,8 @@ def _mix(
     strips = -(-v.shape[3] // NEURONS)
     tiles = aligned_zeros(spans * strips * pairs * NEURONS, np.int32).reshape(spans, strips, -1)
     factors, totals = np.zeros((spans, ROWS, 2 * pairs), np.int16), np.zeros(ROWS, np.int64)
-    words, sums = factors.view(np.int32), aligned_zeros(ROWS * NEURONS, np.int32)
+    words = factors.view(np.int32).reshape(spans, -1), np.arange(ROWS) * pairs, np.arange(pairs)
+    sums = aligned_zeros(ROWS * NEURONS, np.int32).reshape(ROWS, NEURONS)
     mixed = np.zeros((ROWS, strips * NEURONS))
     for task in range(start, stop):
         sample, head = divmod(task, affinities.shape[1])
@@ -101,12 +102,12 @@ def _cut(rows: ndarray, factors: ndarray, totals: ndarray) -> None:
 
 
 @step
-def _add_up(words: ndarray, tiles: ndarray, sums: ndarray, mixed: ndarray) -> None:
+def _add_up(words: Any, tiles: ndarray, sums: ndarray, mixed: ndarray) -> None:
     for span in range(len(tiles)):
         for strip in range(tiles.shape[1]):
-            multiply(words[span], tiles[span, strip], None, sums)
+            multiply((words[0][span], words[1], words[2]), tiles[span, strip], None, sums, 0)
             for row in range(ROWS):
-                found, into = sums[row * NEURONS :], mixed[row, strip * NEURONS :]
+                found, into = sums[row], mixed[row, strip * NEURONS :]
                 for n in range(NEURONS):
                     into[n] = found[n] + (into[n] if span else 0.0)
 

@@ -1,56 +1,45 @@
 """Neurons that divide by their token's deviation, as CPU kernels."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
+from lapis_snn.ops.charges import STRIP, STRIP_BYTES, Charge, Later, Source
 from lapis_snn.ops.integer.reference import FRACTION_BITS, TOKEN_BITS
-from lapis_snn.ops.jit import kernel, parallel_for, step
-from lapis_snn.ops.rows import as_array
+from lapis_snn.ops.jit import kernel, step
+from lapis_snn.ops.lanes import put, take, take_sized, zeros
 
 
-def moments(tokens: Tensor, centred: bool, floor: int) -> tuple[Tensor, Tensor]:
-    rows = as_array(tokens.long()).reshape(-1, tokens.shape[-1])
-    values, variance = np.empty_like(rows), np.empty(len(rows), np.int64)
-    parallel_for(_moments, len(rows), rows, bool(centred), floor, values, variance, grain=32)
-    return (
-        torch.from_numpy(values).view(tokens.shape),
-        torch.from_numpy(variance).view(*tokens.shape[:-1], 1),
-    )
+def norm_codes(tokens: Charge, centred: bool, floor: int, line: list[Tensor], window: int) -> Later:
+    """As the reference's. The ``line`` varies along the last axis at most."""
+    return normed(_norm, tokens, centred, floor, line, np.float64, window)
 
 
-def norm_codes(
-    tokens: Tensor, unit: Tensor, centred: bool, floor: int, line: list[Tensor], window: int
-) -> Tensor:
-    rows = as_array(tokens.long()).reshape(-1, tokens.shape[-1])
-    factors = unit.long(), line[0].double(), line[1].double()
-    constants = (as_array(x.reshape(-1).expand(rows.shape[1])) for x in factors)
-    codes = np.empty(rows.shape, np.uint8)
-    parallel_for(_norm, len(rows), rows, *constants, bool(centred), floor, window, codes, grain=32)
-    return torch.from_numpy(codes).view(tokens.shape)
-
-
-@kernel
-def _moments(
-    start: int,
-    stop: int,
-    tokens: ndarray,
-    centred: bool,
-    floor: int,
-    values: ndarray,
-    variance: ndarray,
-) -> None:
-    for row in range(start, stop):
-        variance[row] = _token_moments(tokens[row], centred, floor, values[row])
+def normed(
+    finisher: Any, x: Charge, centred: bool, floor: int, line: list[Tensor], dtype: Any, window: int
+) -> Later:
+    """Run a finisher on whole tokens, with the ``line``'s gains and offsets in ``dtype``."""
+    if x.layout.columns != (len(x.shape) - 1,):
+        x = Charge.of(x.tensor(), x.shape[-1:])
+    x = x.unrectified()
+    if isinstance(x.sums, Source):
+        x = replace(x, sums=x.sums._replace(tile=x.shape[-1]))
+    constants = x.gain, x.bias, *(x.layout.by_column(each).astype(dtype) for each in line)
+    return x.fired(finisher, lambda: (*constants, bool(centred), floor, window))
 
 
 @kernel
 def _norm(
-    start: int,
-    stop: int,
-    tokens: ndarray,
+    sums: ndarray,
+    size: int,
+    top: int,
+    left: int,
+    right: int,
     unit: ndarray,
+    bias: ndarray,
     gains: ndarray,
     offsets: ndarray,
     centred: bool,
@@ -58,13 +47,19 @@ def _norm(
     window: int,
     codes: ndarray,
 ) -> None:
-    scaled, values = np.empty(len(unit), np.int64), np.empty(len(unit), np.int32)
-    for row in range(start, stop):
-        token = tokens[row]
-        for n in range(len(unit)):
-            scaled[n] = token[n] * unit[n]
-        deviation = max(1, int(np.sqrt(_token_moments(scaled, centred, floor, values))))
-        divide_row(values, deviation, gains, offsets, window, codes[row])
+    token, values = np.empty(right, np.int64), np.empty(right, np.int32)
+    for row in range(len(sums)):
+        charge_token(sums[row], size, unit, bias, token)
+        deviation = max(1, int(np.sqrt(token_moments(token, centred, floor, values))))
+        divide_row(values, deviation, gains, offsets, window, codes[top + row])
+
+
+@step
+def charge_token(sums: ndarray, size: int, unit: ndarray, bias: ndarray, token: ndarray) -> None:
+    wide = zeros(token, STRIP_BYTES)
+    for at in range(0, len(token), STRIP):
+        scaled = take_sized(sums, size, at, wide) * take(unit, at, wide)
+        put(token, at, scaled + take(bias, at, wide))
 
 
 @step
@@ -79,7 +74,8 @@ def divide_row(
 
 
 @step
-def _token_moments(token: ndarray, centred: bool, floor: int, values: ndarray) -> np.int64:
+def token_moments(token: ndarray, centred: bool, floor: int, values: ndarray) -> np.int64:
+    """As `reference.moments`: it fills ``values``, and gives the mean square."""
     total, least, most = 0, token[0], token[0]
     for n in range(len(token)):
         total, least, most = total + token[n], min(least, token[n]), max(most, token[n])

@@ -13,33 +13,27 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numpy import ndarray
-from torch import Tensor
 
-from lapis_snn.ops.jit import kernel, parallel_for, step
+from lapis_snn.ops.charges import Later, Source
+from lapis_snn.ops.fields import Windows, fields_of
+from lapis_snn.ops.jit import kernel, step
 from lapis_snn.ops.lanes import (
     Lanes,
     aligned_zeros,
     any_negative,
-    fit,
     if_at_least,
     instruction,
-    length,
     load,
     paired,
-    put,
     spare_registers,
     store,
-    take,
     transpose_square,
     unpaired,
     zeros,
 )
 from lapis_snn.ops.llvm import FEATURES, INSTRUCTION_SET, REGISTER, call, join, shuffle, split
-from lapis_snn.ops.memory import empty
-from lapis_snn.ops.rows import as_array
 
 VNNI = ("+avx512vnni" if INSTRUCTION_SET == "avx512" else "+avxvnni") in FEATURES
 #: Bytes in a line of a tile. Six rows of its sums fill three quarters of the registers.
@@ -54,72 +48,55 @@ def multiplies_bytes(taps: int, window: int) -> bool:
     return taps * window * 128 < 2**31 and INSTRUCTION_SET != "portable"
 
 
-def weigh(codes: Tensor, weights: Tensor, window: int, gain: Tensor, bias: Tensor) -> Tensor:
-    """``codes @ weights.T * gain + bias`` in int64, with a gain and a bias for each neuron."""
-    constants = as_array(gain.long()), as_array(bias.long())
-    return run_on_tiles(_weigh, codes, weights, window, np.int64, *constants)
+def weigh(codes: Later, weights: ndarray, windows: Windows, fill: ndarray, window: int) -> Source:
+    """The sums of ``codes[rows, channels, *axes]`` through ``weights[groups, neurons, taps]``.
 
-
-def run_on_tiles(
-    body: Any, codes: Tensor, weights: Tensor, window: int, dtype: Any, *constants: Any
-) -> Tensor:
-    """Run a kernel whose task is one tile for one block of rows, and which fills the result.
-
-    An element of the codes and the weights that it gets is a quad or a pair.
+    The codes are at most ``window``, and ``fill`` in the padding. The taps' last axis is the
+    channels.
     """
-    (rows, taps), neurons = codes.shape, len(weights)
-    if weights.shape[1] != taps:
-        raise ValueError(f"{taps} inputs do not fit weights shaped {list(weights.shape)}")
+    (groups, neurons, taps), pixels = weights.shape, math.prod(windows.size)
+    if groups * taps != pixels * codes.shape[1]:
+        raise ValueError(f"{codes.shape[1]} inputs do not fit weights shaped {list(weights.shape)}")
     in_pairs = not VNNI and 2 * 128 * window >= 2**15
-    quads, lines = (_as_words(x, torch.int16 if in_pairs else x.dtype) for x in (codes, weights))
-    # Where the neurons fill few tiles, only blocks of rows can share the work out evenly.
-    threads = torch.get_num_threads() if neurons < 16 * NEURONS else 1
-    blocks = threads * math.ceil(quads.nbytes / CODES_AT_ONCE / threads)
-    block = ROWS * math.ceil(rows / blocks / ROWS)
-    out = empty((rows, neurons), dtype)
-    parallel_for(
-        body,
-        math.ceil(rows / block) * math.ceil(neurons / NEURONS),
-        *(quads, lines, None if in_pairs else window, block, *constants, out),
-    )
-    return torch.from_numpy(out)
+    word, dtypes = (2, (np.int16, np.int16)) if in_pairs else (4, (np.uint8, np.int8))
+    values, *places = fields_of(codes, windows, fill, groups, dtypes[0], word)
+    by_pixel, width = weights.reshape(groups, neurons, pixels, -1), word * len(places[2]) // pixels
 
+    def read(data: Any) -> tuple[Any, ...]:
+        lines = by_pixel
+        if in_pairs or width != by_pixel.shape[3]:
+            lines = np.zeros((groups, neurons, pixels, width), dtypes[1])
+            lines[..., : by_pixel.shape[3]] = by_pixel
+        words = values(data).view(np.int32), lines.reshape(groups, neurons, -1).view(np.int32)
+        return words[0], *places, words[1], None if in_pairs else window
 
-def _as_words(x: Tensor, dtype: torch.dtype) -> ndarray:
-    """Its rows in ``dtype``, filled up with zeros to whole words of 32 bits."""
-    taps = x.shape[1]
-    if spare := -taps % (4 // dtype.itemsize):
-        filled = x.new_empty(len(x), taps + spare, dtype=dtype)
-        filled[:, :taps], filled[:, taps:] = x, 0
-        x = filled
-    return as_array(x.to(dtype)).view(np.int32)
+    rows = CODES_AT_ONCE * len(places[0]) * word // max(4 * math.prod(codes.shape), 1)
+    return Source(_weigh, read, np.int32, min(max(rows, 96), 1024), NEURONS, taps)
 
 
 @kernel
 def _weigh(
-    start: int,
-    stop: int,
+    top: int,
+    bottom: int,
+    left: int,
+    right: int,
     codes: ndarray,
+    starts: ndarray,
+    groups: ndarray,
+    offsets: ndarray,
     weights: ndarray,
     window: int | None,
-    block: int,
-    gain: ndarray,
-    bias: ndarray,
-    membranes: ndarray,
+    sums: ndarray,
 ) -> None:
-    tile = aligned_zeros(codes.shape[1] * NEURONS, np.int32)
-    sums = aligned_zeros(ROWS * NEURONS, np.int32)
-    for task in range(start, stop):
-        rows, some = task_of(task, block, len(weights))
-        run = load_tile(weights[some], window, tile)
-        _sweep(codes[rows], tile, run, sums, gain[some], bias[some], membranes[rows], some.start)
-
-
-@step
-def task_of(task: int, block: int, neurons: int) -> tuple[slice, slice]:
-    """Its rows and its neurons."""
-    top, tile = divmod(task, -(-neurons // NEURONS))
-    return slice(top * block, (top + 1) * block), slice(tile * NEURONS, (tile + 1) * NEURONS)
+    """An element of the codes and the weights is a quad or a pair."""
+    tile, column = aligned_zeros(len(offsets) * NEURONS, np.int32), left
+    while column < right:
+        group, neuron = divmod(column, weights.shape[1])
+        some = weights[group, neuron : neuron + min(NEURONS, right - column)]
+        run = load_tile(some, window, tile)
+        fields = codes[groups[group] :], starts[top:bottom], offsets
+        multiply(fields, tile, run, sums, column - left)
+        column += len(some)
 
 
 @step
@@ -173,54 +150,46 @@ def _runs_fit(tile: ndarray, run: int, limit: int) -> bool:
 
 
 @step
-def _sweep(
-    codes: ndarray,
-    tile: ndarray,
-    run: int | None,
-    sums: ndarray,
-    gain: ndarray,
-    bias: ndarray,
-    membranes: ndarray,
-    first_neuron: int,
-) -> None:
-    wide = zeros(gain, REGISTER)
-    for top in range(0, len(codes), ROWS):
-        multiply(codes[top:], tile, run, sums)
-        for row in range(min(ROWS, len(codes) - top)):
-            found, out = sums[row * NEURONS :], membranes[top + row, first_neuron:]
-            for n in range(0, len(gain), length(wide)):
-                scaled = fit(take(found, n, wide), wide) * take(gain, n, wide)
-                put(out, n, scaled + take(bias, n, wide))
-
-
-@step
-def multiply(codes: ndarray, tile: ndarray, run: int | None, sums: ndarray) -> None:
-    """Fill ``sums`` for the first `ROWS` rows. If there are fewer, the last is repeated."""
-    zero, quads, last = zeros(tile, LINE), codes.shape[1], len(codes) - 1
-    u, v, w = codes[0], codes[min(1, last)], codes[min(2, last)]
-    x, y, z = codes[min(3, last)], codes[min(4, last)], codes[min(5, last)]
-    for row in range(ROWS):
-        store(sums, row * NEURONS, zero)
+def multiply(fields: Any, tile: ndarray, run: int | None, sums: ndarray, column: int) -> None:
+    """Fill `NEURONS` columns of ``sums``. Row r reads ``codes[starts[r] + offsets]``."""
+    (codes, starts, offsets), zero = fields, zeros(tile, LINE)
+    quads, last, pitch = len(offsets), len(starts) - 1, sums.shape[1]
     stride = quads if run is None else run
-    for first in range(0, quads, stride):
-        quad, end = np.uintp(first), np.uintp(min(first + stride, quads))
-        line = load(tile, first * NEURONS, zero)
-        a, b = _add(zero, u[quad], line, run), _add(zero, v[quad], line, run)
-        c, d = _add(zero, w[quad], line, run), _add(zero, x[quad], line, run)
-        e, f = _add(zero, y[quad], line, run), _add(zero, z[quad], line, run)
-        while (quad := quad + np.uintp(1)) < end:
+    for top in range(0, len(starts), ROWS):
+        u, v, w = (
+            codes[starts[top] :],
+            codes[starts[min(top + 1, last)] :],
+            codes[starts[min(top + 2, last)] :],
+        )
+        x, y, z = (
+            codes[starts[min(top + 3, last)] :],
+            codes[starts[min(top + 4, last)] :],
+            codes[starts[min(top + 5, last)] :],
+        )
+        for first in range(0, quads, stride):
+            quad, end = np.uintp(first), np.uintp(min(first + stride, quads))
+            a = b = c = d = e = f = zero
+            while True:
+                spare_registers(sums)
+                line, at = load(tile, np.intp(quad) * NEURONS, zero), np.uintp(offsets[quad])
+                a, b = _add(a, u[at], line, run), _add(b, v[at], line, run)
+                c, d = _add(c, w[at], line, run), _add(d, x[at], line, run)
+                e, f = _add(e, y[at], line, run), _add(f, z[at], line, run)
+                if (quad := quad + np.uintp(1)) == end:
+                    break
             spare_registers(sums)
-            line = load(tile, np.intp(quad) * NEURONS, zero)
-            a, b = _add(a, u[quad], line, run), _add(b, v[quad], line, run)
-            c, d = _add(c, w[quad], line, run), _add(d, x[quad], line, run)
-            e, f = _add(e, y[quad], line, run), _add(f, z[quad], line, run)
-        spare_registers(sums)
-        _end_run(sums, 0, a, run)
-        _end_run(sums, NEURONS, b, run)
-        _end_run(sums, 2 * NEURONS, c, run)
-        _end_run(sums, 3 * NEURONS, d, run)
-        _end_run(sums, 4 * NEURONS, e, run)
-        _end_run(sums, 5 * NEURONS, f, run)
+            into = top * pitch + column
+            _end_run(sums, into, a, run, first)
+            if top + 1 <= last:
+                _end_run(sums, into + pitch, b, run, first)
+            if top + 2 <= last:
+                _end_run(sums, into + 2 * pitch, c, run, first)
+            if top + 3 <= last:
+                _end_run(sums, into + 3 * pitch, d, run, first)
+            if top + 4 <= last:
+                _end_run(sums, into + 4 * pitch, e, run, first)
+            if top + 5 <= last:
+                _end_run(sums, into + 5 * pitch, f, run, first)
 
 
 @step
@@ -235,10 +204,10 @@ def _add(partial: Any, quad: int, line: Any, run: int | None) -> Any:
 
 
 @step
-def _end_run(sums: ndarray, at: int, partial: Any, run: int | None) -> None:
+def _end_run(sums: ndarray, at: int, partial: Any, run: int | None, first: int) -> None:
     if not (run is None or VNNI):
         partial = _wide_products(partial, (partial ^ partial) + 0x00010001)
-    store(sums, at, load(sums, at, partial) + partial)
+    store(sums, at, load(sums, at, partial) + partial if first else partial)
 
 
 def _each_register(builder: Any, name: str, result: Any, *vectors: Any) -> Any:

@@ -15,11 +15,6 @@ FLOAT32_IS_EXACT_BELOW = 2**24
 _LARGEST_BYTE = {torch.uint8: 255, torch.int8: 128}
 
 
-def multiplies_bytes(taps: int, window: int) -> bool:
-    """Whether this form has ``weigh`` and its fused forms for such a layer."""
-    return False
-
-
 def exact_product(codes: Tensor, weights: Tensor, top: int = 255) -> Tensor:
     """``codes @ weights`` in int64, for codes in ``0..top`` and weights of 8 or 16 bits.
 
@@ -109,10 +104,10 @@ def moments(tokens: Tensor, centred: bool, floor: int) -> tuple[Tensor, Tensor]:
 
 
 def norm_codes(
-    tokens: Tensor, unit: Tensor, centred: bool, floor: int, line: list[Tensor], window: int
+    tokens: Tensor, centred: bool, floor: int, line: list[Tensor], window: int
 ) -> Tensor:
-    """`quotient_codes` of the `moments` of ``tokens * unit``; ``line`` is their gain and offset."""
-    values, variance = moments(tokens * unit, centred, floor)
+    """`quotient_codes` of the tokens' `moments`; ``line`` is their gain and offset."""
+    values, variance = moments(tokens, centred, floor)
     # Below 2^52, the float64 root of a whole number never rounds up to a whole number.
     deviation = variance.double().sqrt().long().clamp_(min=1)
     return quotient_codes(values, deviation, line[0], line[1], window)

@@ -10,10 +10,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from lapis_snn.ops.integer.cpu_fused import weigh_and_scale
-from lapis_snn.ops.integer.cpu_products import multiplies_bytes
-from lapis_snn.ops.jit import kernel, parallel_for, step
-from lapis_snn.ops.memory import empty_like
+from lapis_snn.ops.charges import Later, Layout
+from lapis_snn.ops.fields import Windows
+from lapis_snn.ops.integer.cpu_products import multiplies_bytes, weigh
+from lapis_snn.ops.jit import kernel, lean_kernel, parallel_for, step
+from lapis_snn.ops.memory import empty, empty_like
 from lapis_snn.ops.quantizer.layout import Grid
 from lapis_snn.ops.rows import as_array
 from lapis_snn.ops.saving import hollow, refill
@@ -74,7 +75,7 @@ class _Linear(torch.autograd.Function):
         slope = spacing[:, 0].double() * coded.scales[0] / coded.gains[0]
         offset = -slope * (levels @ coded.zero_points) + (0 if bias is None else bias)
         ctx.save_for_backward(x, weight, *coded[:4], whole, spacing)
-        out = weigh_and_scale(coded.codes, whole, coded.window, slope, offset)
+        out = _weigh_and_scale(coded, whole, slope, offset)
         # Autograd would refuse in-place changes to a view.
         return out.resize_(*x.shape[:-1], len(whole))
 
@@ -91,11 +92,39 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad.sum(0) if wanted[2] else None, None, None, None
 
 
+def _weigh_and_scale(coded: Coded, weights: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
+    """``codes @ weights.T * slope + offset``, computed in float64 and given in float32."""
+    out = empty((len(coded.codes), len(weights)), np.float32)
+    codes, no_padding = Later.of(coded.codes), np.zeros(0, np.uint8)
+    sums = weigh(codes, as_array(weights)[None], Windows(), no_padding, coded.window)
+    finish = Layout.along(1, out.shape).holding(sums).finisher(_scale)
+    finish(None, as_array(slope.double()), as_array(offset.double()), out)
+    return torch.from_numpy(out)
+
+
 def _values(codes: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
     values = empty_like(codes, torch.float32)
     arrays = (x.numpy() for x in (codes, scales, zero_points, values))
     parallel_for(_decode, len(codes), *arrays, grain=_ROWS_A_THREAD)
     return values
+
+
+@lean_kernel
+def _scale(
+    sums: ndarray,
+    size: int,
+    top: int,
+    left: int,
+    right: int,
+    slopes: ndarray,
+    offsets: ndarray,
+    out: ndarray,
+) -> None:
+    slope, offset = slopes[left:right], offsets[left:right]
+    for row in range(len(sums)):
+        found, into = sums[row].view(np.int32), out[top + row, left:right]
+        for n in range(len(into)):
+            into[n] = found[n] * slope[n] + offset[n]
 
 
 @kernel

@@ -10,6 +10,9 @@ weight, and a membrane four times.
 Widening each lane would cost more than adding it. So neighbours are added as one number twice as
 wide, the upper ones are also added alone, and the difference gives the lower ones. For that the
 lower ones must not be negative, so they carry an offset of half their range.
+
+An OFF line has its own line in the tile, so that one loop serves a step. It holds the inverted bits
+of the weights, which are 1 less than their negatives. That much is made up for at the end.
 """
 
 from typing import Any
@@ -26,30 +29,33 @@ from lapis_snn.ops.lanes import (
     length,
     load,
     paired,
+    put,
     store,
+    take,
     transpose_square,
-    twice_as_wide,
     unpaired,
     zeros,
 )
 from lapis_snn.ops.llvm import REGISTER
 
 #: Bytes in a line of a tile.
-NARROW, MIDDLING, WIDE = REGISTER, 2 * REGISTER, 4 * REGISTER
-#: The tile of so many inputs stays in the second-level cache.
-LONGEST_SPAN = 1536
+LINE = 4 * REGISTER
+#: A tile of so many lines stays in the second-level cache.
+MOST_LINES = 2048
 #: So many weights fit in twice their width, whatever their values.
 SAFE_SPAN = 255
 
 
-@kernel
-def longest_span(weights: ndarray, signed: bool) -> int:
-    """Into what lengths to cut the rows of int8 ``weights``, so that any sum fits in int16."""
+@step
+def _longest_span(weights: ndarray, lines: int) -> int:
+    """Into what lengths to cut the rows of ``weights``, so that any sum fits twice their width."""
     taps = weights.shape[1]
-    for pieces in range(-(-taps // LONGEST_SPAN), taps // SAFE_SPAN + 1):
-        span = -(-taps // pieces)
-        if _sums_fit(weights, span, signed):
-            return span
+    fewest = -(-taps * lines // MOST_LINES)
+    if weights.itemsize > 1 or taps <= SAFE_SPAN:
+        return -(-taps // fewest)
+    for pieces in range(fewest, taps // SAFE_SPAN + 1):
+        if _sums_fit(weights, -(-taps // pieces), lines == 2):
+            return -(-taps // pieces)
     return SAFE_SPAN
 
 
@@ -63,103 +69,55 @@ def _sums_fit(weights: ndarray, span: int, signed: bool) -> bool:
                 total = np.int32(total + piece[tap])
                 size = np.int32(size + np.uint8(abs(piece[tap])))
             # Twice the larger of the positive weights' sum and the negative ones', or of both.
-            if size + (size if signed else abs(total)) >= 2**16:
+            if size + (size + 2 * len(piece) if signed else abs(total)) >= 2**16:
                 return False
     return True
 
 
 @kernel
-def charge_many(
-    start: int,
-    stop: int,
+def charge(
+    top: int,
+    bottom: int,
+    left: int,
+    right: int,
     times: ndarray,
+    starts: ndarray,
+    groups: ndarray,
+    offsets: ndarray,
     weights: ndarray,
-    gain: ndarray,
-    bias: ndarray,
     window: int,
     lines: int,
-    span: int,
-    block: int,
-    membranes: ndarray,
+    sums: ndarray,
 ) -> None:
-    """Sort each row's spikes by time, once for all tiles, so that currents stay in registers.
+    """A `Source` for `Fields` of spikes, and ``weights[groups, neurons, taps]``.
 
-    A task is ``block`` rows of ``times[group]``; ``weights`` is ``[groups, neurons, taps]``.
+    It sorts each row's spikes by time, once for all tiles, so that currents stay in registers.
     """
-    like = zeros(weights, WIDE)
-    tile = aligned_zeros(span * length(like), weights.dtype)
-    events, sums = np.empty(span, np.uint16), np.empty(length(like), membranes.dtype)
-    order, ends = np.empty((block, span), np.uint16), np.empty((block, lines * window), np.uint16)
-    blocks = -(-times.shape[1] // block)
-    for task in range(start, stop):
-        group, top = task // blocks, task % blocks * block
-        spikes, out = times[group, top : top + block], membranes[group, top : top + block]
-        for first in range(0, times.shape[2], span):
-            for row in range(len(spikes)):
-                _sort(spikes[row, first : first + span], lines, events, order[row], ends[row])
-            for neuron in range(0, out.shape[1], length(like)):
-                some = slice(neuron, neuron + length(like))
-                _pack(weights[group, some], first, span, tile, like)
-                for row in range(len(spikes)):
-                    _run_in_order(tile, order[row], ends[row], lines, sums, like)
-                    _keep(sums, gain[some], bias[some], out[row, some], first > 0)
-
-
-@kernel
-def charge_few(
-    start: int,
-    stop: int,
-    times: ndarray,
-    weights: ndarray,
-    gain: ndarray,
-    bias: ndarray,
-    window: int,
-    lines: int,
-    span: int,
-    block: int,
-    membranes: ndarray,
-) -> None:
-    """The same for neurons that fill one tile of at most `MIDDLING` bytes a line.
-
-    Sorting would cost more than the additions, so each spike's weights go to its step's bin.
-    """
-    neurons = MIDDLING // weights.itemsize
-    tile = aligned_zeros(span * neurons, weights.dtype)
-    bins = aligned_zeros(window * neurons, twice_as_wide(weights))
-    scratch = tile, bins, np.empty(span, np.uint16), np.empty(neurons, membranes.dtype)
-    blocks = -(-times.shape[1] // block)
-    for task in range(start, stop):
-        group, top = task // blocks, task % blocks * block
-        arrays = (
-            times[group, top : top + block],
-            weights[group],
-            gain,
-            bias,
-            membranes[group, top : top + block],
-        )
-        if 2 * weights.shape[1] <= neurons:
-            _charge_by_bins(arrays, window, lines, span, scratch, zeros(weights, NARROW))
-        else:
-            _charge_by_bins(arrays, window, lines, span, scratch, zeros(weights, MIDDLING))
+    like, rows, room = zeros(weights, LINE), bottom - top, min(len(offsets), MOST_LINES // lines)
+    tile = aligned_zeros(lines * room * length(like), weights.dtype)
+    events, found = np.empty((2, room), np.uint16), np.empty(length(like), sums.dtype)
+    order, ends = np.empty((rows, room), np.uint16), np.empty((rows, window), np.uint16)
+    owed, column = np.empty(rows, np.intp), left
+    while column < right:
+        group, neuron = divmod(column, weights.shape[1])
+        own = weights[group, neuron : neuron + right - column]
+        span = _longest_span(own, lines)
+        for first in range(0, len(offsets), span):
+            taps = offsets[first : first + span]
+            for row in range(rows):
+                spikes = times[groups[group] + starts[top + row] :]
+                owed[row] = _sort(spikes, taps, lines, events, order[row], ends[row])
+            for neuron in range(0, len(own), length(like)):
+                some, at = own[neuron : neuron + length(like)], column - left + neuron
+                _pack(some, first, span, lines, tile, like)
+                for row in range(rows):
+                    _run_in_order(tile, order[row], ends[row], found, like)
+                    _keep(found, owed[row], sums[row, at : at + len(some)], first > 0)
+        column += len(own)
 
 
 @step
-def _charge_by_bins(
-    arrays: Any, window: int, lines: int, span: int, scratch: Any, like: Any
-) -> None:
-    (times, weights, gain, bias, membranes), (tile, bins, events, sums) = arrays, scratch
-    for first in range(0, times.shape[1], span):
-        _pack(weights, first, span, tile, like)
-        for row in range(len(times)):
-            spikes = times[row, first : first + span]
-            fired = events[: _list(spikes, window, lines, events)]
-            _fill_bins(tile, spikes, fired, window, bins, like)
-            _run_through_bins(bins, window, sums, like)
-            _keep(sums, gain, bias, membranes[row], first > 0)
-
-
-@step
-def _pack(weights: ndarray, first: int, span: int, tile: ndarray, like: Any) -> None:
+def _pack(weights: ndarray, first: int, span: int, lines: int, tile: ndarray, like: Any) -> None:
     """Copy a span of ``weights[neurons, taps]`` into a tile, and give even neurons their offset."""
     neurons, taps, line = len(weights), min(span, weights.shape[1] - first), length(like)
     side, pitch = SQUARE * 8 // bits(like), weights.shape[1]
@@ -172,102 +130,65 @@ def _pack(weights: ndarray, first: int, span: int, tile: ndarray, like: Any) -> 
         for tap in range(whole_taps if neuron < whole_neurons else 0, taps):
             tile[tap * line + neuron] = weights[neuron, first + tap]
     for at in range(0, taps * line, line):
-        store(tile, at, unpaired(paired(load(tile, at, like)) ^ _offset(like)))
+        on = unpaired(paired(load(tile, at, like)) ^ _offset(like))
+        store(tile, at, on)
+        if lines == 2:
+            store(tile, at + taps * line, on ^ -1)
 
 
 @step
-def _list(times: ndarray, window: int, lines: int, events: ndarray) -> np.intp:
-    """List the inputs that fire, without a branch, which no processor could predict."""
-    count = np.uintp(0)
-    for tap in range(len(times)):
-        events[count] = tap
-        count += np.uintp((times[tap] != window) & (times[tap] <= lines * window))
-    return np.intp(count)
+def _sort(
+    times: ndarray, taps: ndarray, lines: int, events: ndarray, order: ndarray, ends: ndarray
+) -> int:
+    """A counting sort. The tile's lines that fire in step s are ``order[ends[s - 1] : ends[s]]``.
 
-
-@step
-def _slot(time: Any, lines: int, slots: int) -> np.intp:
-    """``lines * step``, and one more for the OFF line."""
-    time = np.intp(time)
-    return min(lines * time, 2 * (slots - time) + 1) if lines == 2 else time
-
-
-@step
-def _sort(times: ndarray, lines: int, events: ndarray, order: ndarray, ends: ndarray) -> None:
-    """A counting sort. The inputs that fire in slot s are ``order[ends[s - 1] : ends[s]]``."""
-    count = _list(times, len(ends) // lines, lines, events)
-    for slot in range(len(ends)):
+    It gives the number of steps for which OFF lines are on, all told.
+    """
+    window, count, owed = len(ends), np.uintp(0), 0
+    fired, steps = events[0], events[1]
+    # The inputs that fire are listed without a branch, which no processor could predict.
+    for tap in range(len(taps)):
+        time = times[np.uintp(taps[tap])]
+        fired[count], steps[count] = tap, time
+        count += np.uintp((time != window) & (time <= lines * window))
+    if lines == 2:
+        for event in range(count):
+            late = max(np.int16(steps[event] - window), np.int16(0))
+            fired[event] += np.uint16(len(taps) if late else 0)
+            steps[event], owed = steps[event] - 2 * late, np.int32(owed + late)
+    for slot in range(window):
         ends[slot] = 0
     for event in range(count):
-        ends[_slot(times[events[event]], lines, len(ends))] += 1
+        ends[steps[event]] += 1
     before = 0
-    for slot in range(len(ends)):
+    for slot in range(window):
         ends[slot], before = before, before + ends[slot]
     for event in range(count):
-        tap = events[event]
-        slot = _slot(times[tap], lines, len(ends))
+        slot = steps[event]
         place = ends[slot]
-        order[place], ends[slot] = tap, place + 1
+        order[place], ends[slot] = fired[event], place + 1
+    return owed
 
 
 @step
-def _run_in_order(
-    tile: ndarray, order: ndarray, ends: ndarray, lines: int, sums: ndarray, like: Any
-) -> None:
+def _run_in_order(tile: ndarray, order: ndarray, ends: ndarray, sums: ndarray, like: Any) -> None:
     pairs = odd_current = _no_current(like)
     even = odd = _no_membrane(like)
-    begin, off = np.uintp(0), np.intp(0)
-    for slot in range(0, len(ends), lines):
-        end = np.uintp(ends[slot])
+    begin, first = np.uintp(0), 0
+    # Until the first spike there is no current.
+    while first < len(ends) and not ends[np.uintp(first)]:
+        first += 1
+    for slot in range(first, len(ends)):
+        end = np.uintp(ends[np.uintp(slot)])
         while begin < end:
             synapses = paired(load(tile, np.intp(order[begin]) * length(like), like))
             pairs += synapses
             odd_current += synapses >> bits(like)
             begin += np.uintp(1)
-        end = np.uintp(ends[slot + lines - 1])
-        off += np.intp(end - begin)
-        while begin < end:
-            synapses = paired(load(tile, np.intp(order[begin]) * length(like), like))
-            pairs -= synapses
-            odd_current -= synapses >> bits(like)
-            begin += np.uintp(1)
-        offsets = np.intp(end) - 2 * off << bits(like) - 1
-        even_current = pairs - (odd_current << bits(like)) - offsets
+        even_current = pairs - (odd_current << bits(like)) - (np.intp(end) << bits(like) - 1)
         even, odd = _charge(even, even_current), _charge(odd, odd_current)
-    window = len(ends) // lines
-    store(sums, 0, interleave(_unpair(even, window), _unpair(odd, window)))
-
-
-@step
-def _fill_bins(
-    tile: ndarray, times: ndarray, events: ndarray, window: int, bins: ndarray, like: Any
-) -> None:
-    """A step's bin holds what it brings the even neurons, and then the odd ones."""
-    for event in range(len(events)):
-        tap = events[event]
-        synapses = paired(load(tile, np.intp(tap) * length(like), like))
-        early = window - np.intp(times[tap])
-        # All ones for an OFF spike, which makes (x ^ off) - off the negative of x.
-        at, off = (window - abs(early)) * length(like), early >> 63
-        even = (synapses & 2 * _offset(like) - 1) - _offset(like)
-        store(bins, at, load(bins, at, even) + (even ^ off) - off)
-        at += length(synapses)
-        store(bins, at, load(bins, at, even) + (synapses >> bits(like) ^ off) - off)
-
-
-@step
-def _run_through_bins(bins: ndarray, window: int, sums: ndarray, like: Any) -> None:
-    """Leaves the bins empty."""
-    empty = paired(like)
-    even_current = odd_current = _no_current(like)
-    even = odd = _no_membrane(like)
-    for at in range(0, window * length(like), length(like)):
-        even_current += load(bins, at, empty)
-        odd_current += load(bins, at + length(empty), empty)
-        store(bins, at, empty ^ empty)
-        store(bins, at + length(empty), empty ^ empty)
-        even, odd = _charge(even, even_current), _charge(odd, odd_current)
-    store(sums, 0, interleave(_unpair(even, window), _unpair(odd, window)))
+    steps = len(ends) - first
+    store(sums, 0, interleave(_unpair(even, steps), _unpair(odd, steps)))
 
 
 @step
@@ -299,10 +220,8 @@ def _unpair(membrane: Any, window: int) -> Any:
 
 
 @step
-def _keep(sums: ndarray, gain: ndarray, bias: ndarray, membranes: ndarray, add: bool) -> None:
-    if add:
-        for neuron in range(len(membranes)):
-            membranes[neuron] += sums[neuron] * gain[neuron]
-    else:
-        for neuron in range(len(membranes)):
-            membranes[neuron] = sums[neuron] * gain[neuron] + bias[neuron]
+def _keep(found: ndarray, owed: int, sums: ndarray, add: bool) -> None:
+    like = zeros(sums, REGISTER)
+    for at in range(0, len(sums), length(like)):
+        x = load(found, at, like) + owed
+        put(sums, at, x + take(sums, at, like) if add else x)

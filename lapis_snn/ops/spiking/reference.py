@@ -27,13 +27,6 @@ def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False)
     return accumulate(lambda step: _sent(times, step, window, signed).double() @ weights, window)
 
 
-def charge(
-    times: Tensor, weights: Tensor, gain: Tensor, bias: Tensor, window: int, signed: bool = False
-) -> Tensor:
-    """`integrate`, times a gain and plus a bias, each ``[O]``."""
-    return integrate(times, weights, window, signed) * gain + bias
-
-
 def relay(times: Tensor, weights: Tensor, window: int, signed: bool = False) -> Tensor:
     """Membranes that each have one synapse, from the spike in their place."""
     return accumulate(lambda step: _sent(times, step, window, signed).long() * weights, window)
