@@ -14,16 +14,26 @@ import torch
 from torch import Tensor
 
 from lapis_snn.graph.node import Node
+from lapis_snn.graph.nodes.attention import GUARD_BITS, Affinity
 from lapis_snn.graph.nodes.fire import Fire, Ladder, Neurons
 from lapis_snn.graph.nodes.linear import Conv, Linear, Skip
-from lapis_snn.graph.nodes.membrane import Rectify, Sum
+from lapis_snn.graph.nodes.masked import MaskedAffinity
+from lapis_snn.graph.nodes.membrane import Narrow, Rectify, Sum
 from lapis_snn.graph.nodes.norm import Norm
 from lapis_snn.graph.nodes.pool import SumPool
 from lapis_snn.graph.nodes.product import Product
 from lapis_snn.graph.nodes.shape import Concat, Pad, Permute, Reshape, Take
-from lapis_snn.ops.charges import Charge, Later, Layout, Source, pooled, total
+from lapis_snn.nn.masking import hidden_keys
+from lapis_snn.ops.charges import Charge, Later, Layout, Source, pooled, taken, total
 from lapis_snn.ops.fields import Windows
-from lapis_snn.ops.integer import cpu_channels, cpu_ladders, cpu_neurons, cpu_norms, cpu_products
+from lapis_snn.ops.integer import (
+    cpu_attention,
+    cpu_channels,
+    cpu_ladders,
+    cpu_neurons,
+    cpu_norms,
+    cpu_products,
+)
 from lapis_snn.ops.spiking import cpu as neurons
 from lapis_snn.ops.spiking import cpu_neurons as spiking_neurons
 from lapis_snn.ops.spiking import cpu_relays, cpu_sources
@@ -95,9 +105,19 @@ def _sum(node: Sum, spiking: bool, *membranes: Value) -> Charge:
     for x, gain in zip(membranes, node.gains, strict=True):
         x = x if x.shape == shape else _tensor(x).then(lambda y: y.expand(shape))
         terms.append(Charge.of(x, gain.shape).scaled(gain, 0 if terms else node.bias))
-    x, dtype = total(terms, _narrowest(node)), _narrowest(node)
-    # A bias for each place, such as a position's, would hide the channels from its readers.
-    return x if len(x.layout.columns) < 2 else Charge.of(x.tensor(dtype), dtype=dtype)
+    return _by_channel(total(terms, _narrowest(node)), _narrowest(node))
+
+
+def _narrow(node: Narrow, spiking: bool, membrane: Value) -> Charge:
+    x = Charge.of(membrane, node.shifts.shape)
+    return _by_channel(x.settled(_narrowest(node), shifts=node.shifts), _narrowest(node))
+
+
+def _by_channel(x: Charge, dtype: Any) -> Charge:
+    """Constants for each place, such as a position's, would hide the channels from its readers."""
+    if len(x.layout.columns) < 2:
+        return x
+    return Charge.of(x.tensor(dtype), dtype=dtype)
 
 
 def _rectify(node: Rectify, spiking: bool, membrane: Value) -> Charge:
@@ -143,6 +163,29 @@ def _pool(node: SumPool, spiking: bool, x: Value) -> Value | None:
     return sums if sums is None or node.kind == "membrane" else sums.tensor()
 
 
+def _affinities(node: Affinity, spiking: bool, q: Later, k: Later, *tokens: Later) -> Later | None:
+    """Just one of two neurons has fired in as many steps as lie between their times."""
+    heads = len(node.octaves)
+    if q.shape[-1] > heads * cpu_attention.MOST_CHANNELS:
+        return None
+    shape = *q.shape[:-2], heads, q.shape[-2], k.shape[-2]
+
+    def read(data: Any) -> Tensor:
+        mask: Any = ()
+        if isinstance(node, MaskedAffinity):
+            hidden = hidden_keys(
+                node.hidden, tokens[0].read(data) if tokens else None, node.padding
+            )
+            mask = node.offsets, node.shifts, hidden
+        grouped = [x.read(data).reshape(shape[0], -1, *x.shape[-2:]) for x in (q, k)]
+        tables = node.mantissas, node.octaves
+        return cpu_attention.affinities_of_codes(
+            grouped[0], grouped[1], tables, GUARD_BITS, mask
+        ).view(shape)
+
+    return Later(shape, (), read)
+
+
 def _permute(node: Permute, spiking: bool, x: Value) -> Charge | None:
     return x.permuted(node.axes) if isinstance(x, Charge) else None
 
@@ -151,6 +194,12 @@ def _reshape(node: Reshape, spiking: bool, x: Value) -> Charge | None:
     channels_last = Layout.along(len(x.shape) - 1, x.shape)
     if isinstance(x, Charge) and x.layout == channels_last and x.shape[-1] == node.shape[-1]:
         return replace(x, layout=Layout.along(len(node.shape), (x.shape[0], *node.shape)))
+    return _move(node, spiking, x)
+
+
+def _take(node: Take, spiking: bool, x: Value) -> Charge | None:
+    if isinstance(x, Charge) and x.layout.columns == (node.axis,) and len(node.indices) > 1:
+        return taken(x, node.indices)
     return _move(node, spiking, x)
 
 
@@ -180,14 +229,17 @@ PLANNERS: dict[type[Node], Callable[..., Value | None]] = {
     Skip: _skip,
     Product: _product,
     Sum: _sum,
+    Narrow: _narrow,
     Rectify: _rectify,
     Fire: _fire,
     Ladder: _climb,
     Norm: _norm,
     SumPool: _pool,
+    Affinity: _affinities,
+    MaskedAffinity: _affinities,
     Permute: _permute,
     Reshape: _reshape,
-    Take: _move,
+    Take: _take,
     Concat: _move,
     Pad: _move,
 }

@@ -177,21 +177,25 @@ class FrozenNetwork(Network[Node]):
 
         def run(node: Node, inputs: list[Any]) -> Any:
             if not node.inputs:
-                inputs = [inputs[0].detach()]
-            elif node.name in long_attention:
+                return self._run(node, [inputs[0].detach()], None)
+            if node.name in long_attention:
                 return node, *inputs
-            elif plans:
-                reads = 0 if is_watched else readers[node.name]
-                if (value := plans.by_kernels(node, self._spiking, reads, inputs)) is not None:
-                    return value
-                inputs = list(map(plans.as_tensor, inputs))
-            # For each node anew: held across a yield, it would also change the caller's code.
-            with without_autocast(first.device):
-                if node.inputs and node.inputs[0] in long_attention:
-                    return self._attend(node, *inputs[0], inputs[1])
-                return self._compute(node, *inputs)
+            if node.inputs[0] in long_attention:
+                (affinities, q, k), v = inputs
+                return self._attend(node, affinities, q, k, v, plans)
+            return self._run(node, inputs, plans, 0 if is_watched else readers[node.name])
 
         return run
+
+    def _run(self, node: Node, inputs: list[Any], plans: Any, readers: int = 0) -> Any:
+        """By its plan if it has one, which may hold the output back for its ``readers``."""
+        if plans:
+            if (value := plans.by_kernels(node, self._spiking, readers, inputs)) is not None:
+                return value
+            inputs = list(map(plans.as_tensor, inputs))
+        # For each node anew: held across a yield, it would also change the caller's code.
+        with without_autocast(inputs[0].device):
+            return self._compute(node, *inputs)
 
     def _long_attention(self) -> set[str]:
         """The affinities that hold many pairs, and that only their own mixing reads."""
@@ -208,15 +212,19 @@ class FrozenNetwork(Network[Node]):
             and node.name not in read_otherwise
         }
 
-    def _attend(self, mixing: Node, affinities: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(
+        self, mixing: Node, affinities: Node, q: Tensor, k: Tensor, v: Tensor, plans: Any
+    ) -> Tensor:
         """A few queries at a time, so that memory is linear in the tokens."""
         queries = max(
             _FEWEST_QUERIES, _PAIRS_AT_ONCE // max(1, len(k) * affinities.shape[0] * k.shape[1])
         )
-        parts = (self._compute(affinities, some, k) for some in q.split(queries, 1))
+        parts = (self._run(affinities, [some, k], plans) for some in q.split(queries, 1))
         # The tokens without a dead zone are all among the first queries.
         each = itertools.chain([mixing], itertools.repeat(mixing.changed(spared_tokens=0)))
-        return torch.cat([self._compute(x, y, v) for y, x in zip(parts, each, strict=False)], 1)
+        return torch.cat(
+            [self._run(x, [y, v], plans) for y, x in zip(parts, each, strict=False)], 1
+        )
 
     def _uses_kernels(self, batch: Tensor, values: int) -> bool:
         """Whether `lapis_snn.graph.fusion` serves, if the widest layer holds so many values."""

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from lapis_snn.graph.fusion import PLANNERS
 from lapis_snn.graph.node import Node
+from lapis_snn.graph.nodes.linear import Affine
 from lapis_snn.ops.charges import Charge, Later, Read, Stored
 
-#: Kernels read these where they lie, so their values need no watching.
-_READ_IN_PLACE = {
-    ("weight", torch.int8),
-    *((x, y) for x in ("upper", "lower") for y in (torch.int32, torch.int64)),
-}
+#: These are read anew for each batch, as synapses' weights are, so their values need no watching.
+_READ_ANEW = {"upper", "lower", "mantissas", "octaves", "offsets", "hidden"}
 _MOST_PLANS = 8
 
 
@@ -37,7 +35,9 @@ class _Plans:
         self._views = [x.numpy() for x in tensors.values()]
         self._places = [x.data_ptr() for x in tensors.values()]
         self._watched = [
-            x.numpy() for name, x in tensors.items() if (name, x.dtype) not in _READ_IN_PLACE
+            x.numpy()
+            for name, x in tensors.items()
+            if name not in _READ_ANEW and not (name == "weight" and isinstance(node, Affine))
         ]
         self._values = [x.tobytes() for x in self._watched]
 

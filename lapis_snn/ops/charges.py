@@ -19,7 +19,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from lapis_snn.ops.jit import lean_kernel, parallel_for
-from lapis_snn.ops.lanes import if_at_least, put, put_sized, take, take_sized, zeros
+from lapis_snn.ops.lanes import if_at_least, length, put, put_sized, store, take, take_sized, zeros
 from lapis_snn.ops.memory import empty
 from lapis_snn.ops.rows import in_order
 
@@ -220,13 +220,21 @@ class Charge:
     def unrectified(self) -> "Charge":
         return self.settled() if self.rectified else self
 
-    def settled(self, dtype: Any = np.int64, plus: "Charge | None" = None) -> "Charge":
-        """The membranes in memory, ``plus`` others that are stored alike, all fitting ``dtype``."""
-        if plus is None and self.is_plain and self.sums.dtype == dtype:
+    def settled(
+        self, dtype: Any = np.int64, plus: "Charge | None" = None, shifts: Tensor | None = None
+    ) -> "Charge":
+        """The membranes in memory, where they must fit ``dtype``.
+
+        Others that are stored alike are added first, and the sum is shifted right, rounding.
+        """
+        if plus is None and shifts is None and self.is_plain and self.sums.dtype == dtype:
             return self
         other, size, finish = plus or _NOTHING, self.layout.size, self.finisher(_add)
-        bias = self.bias + plus.bias if plus else self.bias
-        constants = self.gain, self.rectified, other.gain, other.rectified, bias
+        bias, bits = self.bias + plus.bias if plus else self.bias, np.zeros(0, np.int64)
+        if shifts is not None:
+            bits = self.layout.by_column(shifts)
+            bias = bias + (1 << bits >> 1)
+        constants = self.gain, self.rectified, other.gain, other.rectified, bias, bits
 
         def read(data: Any) -> ndarray:
             out = empty(size, dtype)
@@ -310,6 +318,27 @@ def pooled(x: Charge, axis: int, members: Tensor) -> Charge | None:
     return Charge(layout, Stored(read, np.int64), x.gain, x.bias * sizes[0])
 
 
+def taken(x: Charge, indices: Tensor) -> Charge:
+    """Some of the columns, which are one axis, or copies of them."""
+    x, places, (axis,) = x.stored(), np.array(indices.numpy(), np.intp), x.layout.columns
+    layout = x.layout._replace(shape=(*x.shape[:axis], len(places), *x.shape[axis + 1 :]))
+    gain, bias = x.gain[places], x.bias[places]
+    places %= len(x.gain)
+    # How many of the next columns are neighbours.
+    ends = np.append(np.flatnonzero(np.diff(places) != 1) + 1, len(places))
+    runs = ends.repeat(np.diff(ends, prepend=0)) - np.arange(len(places))
+    dtype = np.result_type(np.int32, x.sums.dtype)
+    source = Source(
+        _take,
+        lambda data: (*as_bytes(x.sums.read(data)), places, runs),
+        dtype,
+        max(1, _SUMS_AT_ONCE // len(places)),
+        len(places),
+        1,
+    )
+    return Charge(layout, source, gain, bias, x.rectified)
+
+
 def _varying(shape: Sequence[int], constants: Sequence[Sequence[int]]) -> set[int]:
     """The axes along which constants of these shapes may vary."""
     return {len(shape) - len(x) + at for x in constants for at, size in enumerate(x) if size != 1}
@@ -364,6 +393,7 @@ def _add(
     other_gain: ndarray,
     other_rectified: bool,
     bias: ndarray,
+    shifts: ndarray,
     others: ndarray,
     other_size: int,
     out: ndarray,
@@ -380,6 +410,8 @@ def _add(
                 y = take_sized(others[top + row], other_size, at, zero)
                 y = if_at_least(y, zero, y, zero) if other_rectified else y
                 membrane += y * take(other_gain, at, zero)
+            if len(shifts):
+                membrane >>= take(shifts, at, zero)
             put_sized(into, out_size, at, membrane)
 
 
@@ -397,3 +429,25 @@ def _pool(
                 line = lines[row // outputs * inputs + member]
                 for at in range(0, len(into), STRIP):
                     put(into, at, take(into, at, zero) + take_sized(line, size, at, zero) * weight)
+
+
+@lean_kernel
+def _take(
+    top: int,
+    bottom: int,
+    left: int,
+    right: int,
+    matrix: ndarray,
+    size: int,
+    places: ndarray,
+    runs: ndarray,
+    sums: ndarray,
+) -> None:
+    like = zeros(sums, STRIP_BYTES)
+    for row in range(top, bottom):
+        line, into, at = matrix[row], sums[row - top], left
+        while at < right:
+            first, end = places[at] - at, min(at + runs[at], right)
+            for column in range(at, end, length(like)):
+                store(into, column - left, take_sized(line, size, first + column, like))
+            at = end

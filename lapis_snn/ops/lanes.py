@@ -143,6 +143,18 @@ def load(typing: Any, array: Any, position: Any, like: Any) -> Any:
 
 
 @instruction
+def word_at(typing: Any, array: Any, position: Any) -> Any:
+    """Four bytes as one number, the first of them lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source = address(context, builder, array, values[0], values[1], 1)
+        word = builder.load(builder.bitcast(source, _I32.as_pointer()), align=1)
+        return builder.zext(word, ir.IntType(64))
+
+    return types.int64(array, types.intp), emit
+
+
+@instruction
 def store(typing: Any, array: Any, position: Any, x: Any) -> Any:
     """Write each lane to one element, at the array's width."""
 

@@ -11,9 +11,10 @@ from lapis_snn.converters import freeze, quantize, to_snn, verify
 from lapis_snn.graph.nodes.attention import affinity_table
 from lapis_snn.models import lapis_vit
 from lapis_snn.ops import integer
-from lapis_snn.ops.charges import Charge, Later, Layout, total
+from lapis_snn.ops.charges import Charge, Later, Layout, taken, total
 from lapis_snn.ops.fields import Windows
 from lapis_snn.ops.integer import cpu, reference
+from lapis_snn.ops.integer.cpu_attention import affinities_of_codes
 from lapis_snn.ops.integer.cpu_ladders import rungs_reached
 from lapis_snn.ops.integer.cpu_neurons import floor_to_codes
 from lapis_snn.ops.integer.cpu_norms import norm_codes
@@ -92,9 +93,8 @@ def test_sums_and_shifts_of_membranes_are_exact(count, shape):
     terms = [held(x).scaled(gain, 0) for x, gain in zip(membranes, gains, strict=True)]
     assert torch.equal(total(terms, np.int64).scaled(1, bias).tensor().read(None), expected)
     shifts = torch.randint(9, shape)
-    assert torch.equal(
-        cpu.shifted(expected, shifts), (2 * expected + 2**shifts) // 2 ** (shifts + 1)
-    )
+    found = held(expected, shifts).settled(shifts=shifts).tensor().read(None)
+    assert torch.equal(found, (2 * expected + 2**shifts) // 2 ** (shifts + 1))
 
 
 def test_weights_of_another_width_are_refused():
@@ -153,16 +153,38 @@ def test_a_norms_codes_and_spikes_are_the_references(centred, size, floor):
     assert torch.equal(fire_on_norms(charge, *arguments).read(None), 63 - expected)
 
 
-def test_affinities_are_the_references():
-    apart = torch.randint(40, 900, (2, 3, 5, 33))
-    mantissas, octaves = affinity_table(torch.tensor([0.5, 30.0, 900.0]), 899)
-    for name, *tables in [
-        ("affinities_of_distances", mantissas << 3, octaves),
-        ("affinities_of_scores", torch.tensor([0, 2, 5]), mantissas[:, :100]),
-    ]:
-        found, expected = (getattr(form, name)(apart, *tables) for form in (cpu, reference))
-        assert torch.equal(found, expected)
-        assert torch.equal(cpu.row_sums(found), expected.long().sum(3, keepdim=True))
+def test_affinities_of_scores_are_the_references():
+    scores, table = torch.randint(40, 900, (2, 3, 5, 33)), torch.randint(2**15, (3, 100)).short()
+    arguments = scores, torch.tensor([0, 2, 5]), table
+    found, expected = (form.affinities_of_scores(*arguments) for form in (cpu, reference))
+    assert torch.equal(found, expected)
+    assert torch.equal(cpu.row_sums(found), expected.long().sum(3, keepdim=True))
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 1), (35, 33, 13), (5, 70, 16)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_affinities_of_codes_are_the_references(queries, keys, width, masked):
+    q, k = (torch.randint(64, (2, 4, tokens, 3 * width)).byte() for tokens in (queries, keys))
+    by_head = (x.long().unflatten(3, (3, width)).transpose(2, 3) for x in (q, k))
+    apart, mask = (next(by_head)[..., None, :] - next(by_head)[..., None, :, :]).abs().sum(-1), ()
+    mantissas, octaves = affinity_table(torch.tensor([0.5, 30.0, 900.0]), 1200)
+    if masked:
+        delays, hidden = (
+            torch.randint(99, (4, 1, queries, keys)),
+            torch.rand(2, 1, 1, 1, keys) < 0.3,
+        )
+        mask = delays, torch.tensor([0, 1, 3]), hidden
+        apart = (apart + delays >> mask[1][:, None, None]).masked_fill(hidden, 1200)
+    expected = reference.affinities_of_distances(apart.flatten(0, 1), mantissas << 3, octaves)
+    found = affinities_of_codes(q, k, (mantissas, octaves), 3, mask)
+    assert torch.equal(found.flatten(0, 1), expected)
+
+
+@pytest.mark.parametrize("indices", [[2, 2, 0], [*range(70)] * 3, [*range(5, 60), 69, 3, 4]])
+def test_columns_are_taken_with_their_gains(indices):
+    membrane, gain = torch.randint(-(2**40), 2**40, (3, 5, 70)), torch.randint(99, (70,))
+    found = taken(held(membrane).scaled(gain, 7), torch.tensor(indices)).tensor().read(None)
+    assert torch.equal(found, (membrane * gain + 7)[..., indices])
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -231,7 +253,7 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
     *_, (_, expected) = network.trace(x)
     monkeypatch.setattr("lapis_snn.graph.network._PAIRS_AT_ONCE", 1)
     monkeypatch.setattr("lapis_snn.graph.network._FEWEST_QUERIES", 5)
-    run, queries = network._compute, set()
+    run, queries = network._run, set()
 
     def watch(node, *arguments):
         value = run(node, *arguments)
@@ -239,7 +261,7 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
             queries.add(value.shape[2])
         return value
 
-    monkeypatch.setattr(network, "_compute", watch)
+    monkeypatch.setattr(network, "_run", watch)
     assert torch.equal(network(x), expected)
     assert max(queries) == 5
 

@@ -13,7 +13,7 @@ from lapis_snn.graph.nodes.fire import Dividing, Neurons
 from lapis_snn.nn.converted_attention import join_heads, split_heads
 from lapis_snn.nn.tokenwise import Tokenwise
 from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import FRACTION_BITS, exact_product
+from lapis_snn.ops.integer.reference import FRACTION_BITS, affinities_of_distances, exact_product
 
 MANTISSA_BITS = 12
 # Kept below the mantissa when a row is shifted, so that many faint keys still add up.
@@ -99,7 +99,7 @@ class Affinity(Affinities):
     def look_up(self, distances: Tensor) -> Tensor:
         """The table's affinities for ``[B, heads, N, M]`` distances, in int16."""
         tables = self.mantissas << GUARD_BITS, self.octaves
-        return form_for(distances).affinities_of_distances(distances, *tables)
+        return affinities_of_distances(distances, *tables)
 
     def cost(self, *inputs: Activity) -> Cost:
         q, k = inputs

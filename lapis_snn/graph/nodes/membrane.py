@@ -7,8 +7,7 @@ from torch import Tensor
 from lapis_snn.graph.cost import Activity, Cost, Work, scaling, signed_bits
 from lapis_snn.graph.node import Wire
 from lapis_snn.nn.tokenwise import ByValue, same_for_all_tokens
-from lapis_snn.ops.integer import form_for
-from lapis_snn.ops.integer.reference import weighted_sum
+from lapis_snn.ops.integer.reference import shifted, weighted_sum
 
 
 class Sum(Wire):
@@ -39,12 +38,12 @@ class Narrow(ByValue, Wire):
     shifts: Tensor
 
     def on_codes(self, membrane: Tensor) -> Tensor:
-        return form_for(membrane).shifted(membrane, self.shifts)
+        return shifted(membrane, self.shifts)
 
     def cost(self, *inputs: Activity) -> Cost:
-        shifted = int(self.shifts.expand(self.shape).count_nonzero())
+        moved = int(self.shifts.expand(self.shape).count_nonzero())
         bits = signed_bits(inputs[0].node.bound)
-        return Cost([Work("membrane", shifted, bits), Work("shift", shifted, bits)])
+        return Cost([Work("membrane", moved, bits), Work("shift", moved, bits)])
 
 
 class Rectify(ByValue, Wire):

@@ -5,7 +5,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from lapis_snn.ops.integer.cpu_attention import (
-    affinities_of_distances,
     affinities_of_scores,
     distances,
     row_sums,
@@ -15,12 +14,10 @@ from lapis_snn.ops.jit import kernel
 from lapis_snn.ops.rows import map_rows, row_of
 
 __all__ = [
-    "affinities_of_distances",
     "affinities_of_scores",
     "distances",
     "mixed_codes",
     "row_sums",
-    "shifted",
     "silence",
 ]
 
@@ -29,10 +26,6 @@ def silence(x: Tensor, centre: int, dead_zone: Tensor, spared_tokens: int) -> Te
     silenced = map_rows(_silence, x, [dead_zone], np.uint8, np.int16(centre))
     silenced[:, :spared_tokens] = x[:, :spared_tokens]
     return silenced
-
-
-def shifted(membrane: Tensor, shifts: Tensor) -> Tensor:
-    return map_rows(_shift, membrane.long(), [shifts.long()], np.int64)
 
 
 @kernel
@@ -45,12 +38,3 @@ def _silence(
         for n in range(len(x)):
             away = np.int16(abs(np.int16(x[n] - centre)))
             silenced[n] = x[n] if away > np.int16(sizes[n]) else np.uint8(centre)
-
-
-@kernel
-def _shift(start: int, stop: int, membranes: ndarray, shifts: ndarray, out: ndarray) -> None:
-    spare = np.empty(out.shape[1], np.int64)
-    for row in range(start, stop):
-        membrane, shift, narrowed = membranes[row], row_of(shifts, row, spare), out[row]
-        for n in range(len(narrowed)):
-            narrowed[n] = membrane[n] + (1 << shift[n] >> 1) >> shift[n]

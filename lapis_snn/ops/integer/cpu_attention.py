@@ -1,6 +1,7 @@
 """The CPU kernels of attention in integers: distances, and the tables that give affinities."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,13 @@ from lapis_snn.ops.rows import as_array
 from lapis_snn.ops.vector import LANES, WORD, add_distance, no_distance, store_distance, word_row
 
 #: With more, the portable form's 16-bit sums could overflow.
-_MOST_CHANNELS = 1024
-_PAIRS_A_THREAD = 2**14
+MOST_CHANNELS = 1024
+_PAIRS_A_THREAD, _QUERIES = 2**14, 16
 
 
 def distances(q: Tensor, k: Tensor) -> Tensor:
     (groups, queries, channels), keys = q.shape, k.shape[1]
-    if channels > _MOST_CHANNELS:
+    if channels > MOST_CHANNELS:
         return reference.distances(q, k)
     to_words = 0, -channels % WORD
     q_words = as_array(pad(q, to_words)).view(np.uint64)
@@ -32,25 +33,51 @@ def distances(q: Tensor, k: Tensor) -> Tensor:
     return torch.from_numpy(apart)
 
 
-def affinities_of_distances(distances: Tensor, mantissas: Tensor, octaves: Tensor) -> Tensor:
-    return _look_up(_of_distances, distances, mantissas.short().expand_as(octaves), octaves.long())
+def affinities_of_codes(
+    q: Tensor, k: Tensor, tables: Sequence[Tensor], guard_bits: int, mask: Sequence[Tensor] = ()
+) -> Tensor:
+    """The reference's `affinities_of_distances`, between the heads of ``[B, groups, tokens, C]``.
+
+    Args:
+        tables: The mantissas, which lack ``guard_bits``, and the octaves.
+        mask: What is added to the distances, each head's shift of that sum, and the pairs that
+            get the tables' last entry. Pairs broadcast to ``[B, groups, heads, N, M]``.
+    """
+    (*groups, queries, channels), keys, heads = q.shape, k.shape[2], len(tables[1])
+    if k.shape != (*groups, keys, channels):
+        raise ValueError(f"q {list(q.shape)} does not fit k {list(k.shape)}")
+    by_head = (x.unflatten(3, (heads, channels // heads)) for x in (q, k))
+    spare = -(channels // heads) % WORD
+    words = [as_array(pad(x, (0, spare)) if spare else x).view(np.uint64) for x in by_head]
+    affinities = np.empty((*groups, heads, queries, keys), np.int16)
+    delays, shifts, hidden = mask or (q.new_zeros(size) for size in (1, 0, 1))
+
+    def pairs(x: Tensor) -> ndarray:
+        x = x[(None,) * (5 - x.dim())]
+        return as_array(x.expand(*x.shape[:4], keys))
+
+    arrays = (
+        as_array(tables[0].short().expand_as(tables[1])),
+        as_array(tables[1].long()),
+        guard_bits,
+    )
+    masks = pairs(delays.long()), as_array(shifts.long()), pairs(hidden.bool())
+    parallel_for(_of_codes, math.prod(groups) * heads, *words, *arrays, *masks, affinities)
+    return torch.from_numpy(affinities)
 
 
 def affinities_of_scores(scores: Tensor, shifts: Tensor, table: Tensor) -> Tensor:
-    return _look_up(_of_scores, scores, table.short(), shifts.long().expand(len(table)))
+    rows = as_array(scores).reshape(-1, scores.shape[3])
+    affinities = np.empty(rows.shape, np.int16)
+    tables = as_array(table.short()), as_array(shifts.long().expand(len(table)))
+    grain = math.ceil(_PAIRS_A_THREAD / rows.shape[1])
+    parallel_for(_of_scores, len(rows), rows, scores.shape[2], *tables, affinities, grain=grain)
+    return torch.from_numpy(affinities).view(scores.shape)
 
 
 def row_sums(affinities: Tensor) -> Tensor:
     # Torch would first widen a copy of them all.
     return torch.from_numpy(affinities.numpy().sum(-1, np.int64, keepdims=True))
-
-
-def _look_up(look_up: Any, places: Tensor, *tables: Tensor) -> Tensor:
-    rows = as_array(places).reshape(-1, places.shape[3])
-    affinities = np.empty(rows.shape, np.int16)
-    arrays = rows, places.shape[2], *map(as_array, tables), affinities
-    parallel_for(look_up, len(rows), *arrays, grain=math.ceil(_PAIRS_A_THREAD / rows.shape[1]))
-    return torch.from_numpy(affinities).view(places.shape)
 
 
 @kernel
@@ -71,29 +98,68 @@ def _measure(q: ndarray, k: ndarray, apart: ndarray) -> None:
 
 
 @kernel
-def _of_distances(
+def _of_codes(
     start: int,
     stop: int,
-    distances: ndarray,
-    queries: int,
+    q: ndarray,
+    k: ndarray,
     mantissas: ndarray,
     octaves: ndarray,
+    guard_bits: int,
+    delays: ndarray,
+    shifts: ndarray,
+    hidden: ndarray,
     affinities: ndarray,
 ) -> None:
-    for row in range(start, stop):
-        head = row // queries % len(octaves)
-        _leak(distances[row], mantissas[head], octaves[head], affinities[row])
+    """A task is one head of one group. q and k are ``[B, groups, tokens, heads, words]``."""
+    _, groups, heads, queries, keys = affinities.shape
+    blocks = np.zeros((-(-keys // LANES), k.shape[4], LANES), np.uint64)
+    some, apart = np.empty((_QUERIES, q.shape[4]), np.uint64), np.empty((_QUERIES, keys), np.int64)
+    for task in range(start, stop):
+        sample, group, head = task // heads // groups, task // heads % groups, task % heads
+        for key in range(keys):
+            for word in range(k.shape[4]):
+                blocks[key // LANES, word, key % LANES] = k[sample, group, key, head, word]
+        for top in range(0, queries, _QUERIES):
+            rows = min(_QUERIES, queries - top)
+            for row in range(rows):
+                for word in range(q.shape[4]):
+                    some[row, word] = q[sample, group, top + row, head, word]
+            _measure(some[:rows], blocks, apart)
+            for row in range(rows):
+                place = sample, group, head, top + row
+                if len(shifts):
+                    later, left_out = delays[_within(delays, place)], hidden[_within(hidden, place)]
+                    shift = shifts[head % len(shifts)]
+                    _delay(apart[row], later, shift, left_out, octaves.shape[1] - 1)
+                _leak(apart[row], mantissas[head], octaves[head], guard_bits, affinities[place])
 
 
 @step
-def _leak(distances: ndarray, mantissas: ndarray, octaves: ndarray, affinities: ndarray) -> None:
+def _within(pairs: ndarray, place: Any) -> Any:
+    """Where a row lies in pairs that broadcast."""
+    (a, b, c, d), sizes = place, pairs.shape
+    return min(a, sizes[0] - 1), min(b, sizes[1] - 1), min(c, sizes[2] - 1), min(d, sizes[3] - 1)
+
+
+@step
+def _delay(distances: ndarray, delays: ndarray, shift: int, hidden: ndarray, last: int) -> None:
+    for key in range(len(distances)):
+        delayed = distances[key] + delays[key] >> shift
+        distances[key] = last if hidden[key] else delayed
+
+
+@step
+def _leak(
+    distances: ndarray, mantissas: ndarray, octaves: ndarray, guard_bits: int, affinities: ndarray
+) -> None:
     last, nearest = np.uint64(len(octaves) - 1), distances[0]
     for key in range(len(distances)):
         nearest = min(nearest, distances[key])
     least = octaves[min(np.uint64(nearest), last)]
     for key in range(len(distances)):
         place = min(np.uint64(distances[key]), last)
-        affinities[key] = mantissas[place] >> min(octaves[place] - least, 15)
+        affinities[key] = mantissas[place] << guard_bits >> min(octaves[place] - least, 15)
 
 
 @kernel

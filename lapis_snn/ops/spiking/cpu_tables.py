@@ -11,7 +11,15 @@ import numpy as np
 from numpy import ndarray
 
 from lapis_snn.ops.jit import kernel, step
-from lapis_snn.ops.lanes import CACHE_LINE, aligned_zeros, load, spare_registers, store, zeros
+from lapis_snn.ops.lanes import (
+    CACHE_LINE,
+    aligned_zeros,
+    load,
+    spare_registers,
+    store,
+    word_at,
+    zeros,
+)
 
 #: Neurons in a line of a table. It is a cache line of int16, added in pairs as in `cpu_synapses`.
 NEURONS, _PAIRS = 32, 16
@@ -19,6 +27,8 @@ NEURONS, _PAIRS = 32, 16
 _LINES_AT_ONCE = 6144
 #: Channels that are charged at once, and the room for each one's entries: any byte, and a line.
 CHANNELS, _ENTRIES = 4, 288
+#: The entries of so many taps stay in the first-level cache.
+_TAPS_AT_ONCE = 14
 _OFFSET = 2**15
 
 
@@ -120,12 +130,17 @@ def charge_channels(
     sums: ndarray,
 ) -> None:
     """The same where each neuron reads one channel, for ``weights[neurons, taps]``."""
-    table = np.zeros((len(offsets), CHANNELS, _ENTRIES), np.int16)
-    for first in range(left, right, CHANNELS):
-        for tap in range(len(offsets)):
-            for n in range(min(CHANNELS, right - first)):
-                _run_one_window(weights[first + n, tap], window, lines, table[tap, n])
-        _add_channels(times[first:], starts[top:bottom], offsets, table.ravel(), sums, first - left)
+    span = -(-len(offsets) // -(-len(offsets) // _TAPS_AT_ONCE))
+    table = np.zeros(span * CHANNELS * _ENTRIES, np.int16)
+    for column in range(left, right, CHANNELS):
+        for first in range(0, len(offsets), span):
+            taps = offsets[first : first + span]
+            for tap in range(len(taps)):
+                for n in range(min(CHANNELS, right - column)):
+                    entries = table[(tap * CHANNELS + n) * _ENTRIES :]
+                    _run_one_window(weights[column + n, first + tap], window, lines, entries)
+            spikes = times[column:], starts[top:bottom], taps
+            _add_channels(spikes, table, sums, column - left, first > 0)
 
 
 @step
@@ -139,23 +154,25 @@ def _run_one_window(weight: int, window: int, lines: int, entries: ndarray) -> N
 
 
 @step
-def _add_channels(
-    times: ndarray, starts: ndarray, offsets: ndarray, table: ndarray, sums: ndarray, column: int
-) -> None:
+def _add_channels(spikes: Any, table: ndarray, sums: ndarray, column: int, add: bool) -> None:
+    (times, starts, offsets), none = spikes, np.int32(0)
     for row in range(len(starts)):
-        a = b = c = d = np.int32(0)
+        into = sums[row, column:]
+        a, b, c, d = (into[0], into[1], into[2], into[3]) if add else (none, none, none, none)
         for tap in range(len(offsets)):
-            at, entries = np.uintp(starts[row] + offsets[tap]), np.uintp(tap * CHANNELS * _ENTRIES)
-            a += _entry(table, entries, times, at, 0)
-            b += _entry(table, entries, times, at, 1)
-            c += _entry(table, entries, times, at, 2)
-            d += _entry(table, entries, times, at, 3)
+            four, entries = (
+                word_at(times, starts[row] + offsets[tap]),
+                np.uintp(tap * CHANNELS * _ENTRIES),
+            )
+            a += _entry(table, entries, four, 0)
+            b += _entry(table, entries, four, 1)
+            c += _entry(table, entries, four, 2)
+            d += _entry(table, entries, four, 3)
             # Left to itself, LLVM would gather, which is slower.
             spare_registers(sums)
-        into = sums[row, column:]
         into[0], into[1], into[2], into[3] = a, b, c, d
 
 
 @step
-def _entry(table: ndarray, entries: Any, times: ndarray, at: Any, channel: int) -> Any:
-    return table[entries + np.uintp(channel * _ENTRIES) + times[at + np.uintp(channel)]]
+def _entry(table: ndarray, entries: Any, four: Any, channel: int) -> Any:
+    return table[entries + np.uintp(channel * _ENTRIES) + np.uintp(four >> 8 * channel & 255)]
