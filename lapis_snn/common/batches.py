@@ -91,9 +91,10 @@ def real_tokens(x: Inputs, result: Tensor) -> Tensor | None:
 
 def nan_samples(x: Inputs) -> Tensor:
     """For each sample, whether it holds a NaN."""
-    return torch.stack(
-        [tensor[..., None].flatten(1).isnan().any(1) for tensor in tensors_of(x)]
-    ).any(0)
+    rows = (tensor[..., None].flatten(1) for tensor in tensors_of(x))
+    # The largest value is a NaN if any is, and takes one quick pass to find.
+    rows = (y.amax(1, True) if y.is_floating_point() and y.shape[1] else y for y in rows)
+    return torch.stack([y.isnan().any(1) for y in rows]).any(0)
 
 
 def refuse_nan(x: Inputs) -> None:

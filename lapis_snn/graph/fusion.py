@@ -60,7 +60,7 @@ def _synapses(node: Linear | Conv, spiking: bool, x: Later) -> Charge | None:
     else:
         windows, fill = Windows(), np.zeros(0, np.uint8)
         layout = Layout.along(len(x.shape) - 1, (*x.shape[:-1], len(node.weight)))
-        x = x if len(x.shape) == 2 else x.then(lambda y: y.flatten(0, -2))
+        x = x.then(lambda y: y.flatten(0, -2), (layout.size[0], x.shape[-1]))
     inputs = len(weights) * node.weight.shape[1]
     if (x.shape[1], windows.count(x.shape), len(node.weight)) != (inputs, *layout.size):
         raise ValueError(f"the weights of {node.name} do not fit its input and its shape")
@@ -88,7 +88,7 @@ def _skip(node: Skip, spiking: bool, x: Later) -> Charge | None:
     if spiking:
         return cpu_relays.relay(x, node.weight, *node.coding).scaled(1, node.bias)
     bias = node.bias - node.coding.silent * node.weight
-    return Charge.of(x, node.weight.shape, bias.shape, dtype=np.uint8).scaled(node.weight, bias)
+    return Charge.of(x, node.weight.shape, bias.shape).scaled(node.weight, bias)
 
 
 def _product(node: Product, spiking: bool, first: Later, second: Later) -> Charge:
@@ -103,7 +103,7 @@ def _sum(node: Sum, spiking: bool, *membranes: Value) -> Charge:
     terms, constants = [], (node.gains.shape[1:], node.bias.shape)
     shape = np.broadcast_shapes(*(x.shape for x in membranes), *constants)
     for x, gain in zip(membranes, node.gains, strict=True):
-        x = x if x.shape == shape else _tensor(x).then(lambda y: y.expand(shape))
+        x = x if x.shape == shape else _tensor(x).expand(shape)
         terms.append(Charge.of(x, gain.shape).scaled(gain, 0 if terms else node.bias))
     return _by_channel(total(terms, _narrowest(node)), _narrowest(node))
 
@@ -115,9 +115,7 @@ def _narrow(node: Narrow, spiking: bool, membrane: Value) -> Charge:
 
 def _by_channel(x: Charge, dtype: Any) -> Charge:
     """Constants for each place, such as a position's, would hide the channels from its readers."""
-    if len(x.layout.columns) < 2:
-        return x
-    return Charge.of(x.tensor(dtype), dtype=dtype)
+    return x if len(x.layout.columns) < 2 else Charge.of(x.tensor(dtype))
 
 
 def _rectify(node: Rectify, spiking: bool, membrane: Value) -> Charge:
@@ -158,8 +156,7 @@ def _rested(node: Neurons, spiking: bool, x: Later) -> Later:
 def _pool(node: SumPool, spiking: bool, x: Value) -> Value | None:
     if spiking and node.of_spikes:
         return None
-    x = Charge.of(x, dtype=np.uint8 if node.of_spikes else np.int64)
-    sums = pooled(x, node.axis, node.members)
+    sums = pooled(Charge.of(x), node.axis, node.members)
     return sums if sums is None or node.kind == "membrane" else sums.tensor()
 
 
@@ -177,13 +174,13 @@ def _affinities(node: Affinity, spiking: bool, q: Later, k: Later, *tokens: Late
                 node.hidden, tokens[0].read(data) if tokens else None, node.padding
             )
             mask = node.offsets, node.shifts, hidden
-        grouped = [x.read(data).reshape(shape[0], -1, *x.shape[-2:]) for x in (q, k)]
+        grouped = [x.read(data).byte().reshape(shape[0], -1, *x.shape[-2:]) for x in (q, k)]
         tables = node.mantissas, node.octaves
         return cpu_attention.affinities_of_codes(
             grouped[0], grouped[1], tables, GUARD_BITS, mask
         ).view(shape)
 
-    return Later(shape, (), read)
+    return Later(shape, (), torch.int16, read)
 
 
 def _permute(node: Permute, spiking: bool, x: Value) -> Charge | None:
@@ -208,18 +205,15 @@ def _move(node: Node, spiking: bool, *parts: Value) -> Charge | None:
     if _narrowest(node) == np.int64 or not all(isinstance(x, Charge) for x in parts):
         return None
     tensors = [_tensor(x, np.int32) for x in parts]
-    # No sample shows the shape. Torch lays a copy out in order, and leaves a view as it lies.
-    empties = [
-        torch.empty_strided((0, *x.shape[1:]), x.strides, dtype=torch.int32, device="cpu")
-        for x in tensors
-    ]
-    like = node.on_codes(*empties)
-    moved = Later(
-        (tensors[0].shape[0], *like.shape[1:]),
-        like.stride(),
-        lambda data: node.on_codes(*(x.read(data) for x in tensors)),
-    )
-    return Charge.of(moved, dtype=np.int32)
+    # A batch of no samples shows the result's shape.
+    like = node.on_codes(*(torch.zeros(0, *x.shape[1:], device="cpu") for x in tensors))
+
+    def read(data: Any) -> Tensor:
+        return node.on_codes(*(x.read(data) for x in tensors))
+
+    # Only a reshape changes which axis lies last in memory.
+    strides = like.stride() if isinstance(node, Reshape) else tensors[0].strides
+    return Charge.of(Later((tensors[0].shape[0], *like.shape[1:]), strides, torch.int32, read))
 
 
 #: By a node's exact type, because a subclass may compute something else.

@@ -227,7 +227,7 @@ class FrozenNetwork(Network[Node]):
         )
 
     def _uses_kernels(self, batch: Tensor, values: int) -> bool:
-        """Whether `lapis_snn.graph.fusion` serves, if the widest layer holds so many values."""
+        """Whether the nodes run by their plans, if the widest layer holds so many values."""
         raise NotImplementedError
 
     def _compute(self, node: Node, *inputs: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ STRIP, STRIP_BYTES = 16, 128
 #: A source may write this many columns beyond its block.
 SPARE_COLUMNS = 64
 
-_SUMS_AT_ONCE, _WORK_A_THREAD = 2**16, 2**15
+_SUMS_AT_ONCE, _WORK_A_THREAD = 2**16, 2**16
+_STORED = {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.int64}
 
 
 Read = Callable[[Any], Any]
@@ -39,17 +40,30 @@ class Later(NamedTuple):
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: torch.dtype
     read: Read
 
     @staticmethod
     def of(x: Tensor, read: Read | None = None) -> "Later":
         """``x`` itself, or with ``read`` a tensor like it."""
-        return Later(tuple(x.shape), x.stride(), read or (lambda _: x))
+        return Later(tuple(x.shape), x.stride(), x.dtype, read or (lambda _: x))
 
-    def then(self, view: Callable[[Tensor], Tensor]) -> "Later":
-        """After a change of shape. It is tried on a tensor without memory."""
-        like = torch.empty_strided(self.shape, self.strides, dtype=torch.uint8, device="meta")
-        return Later.of(view(like), lambda data: view(self.read(data)))
+    def then(self, change: Callable[[Tensor], Tensor], shape: Sequence[int]) -> "Later":
+        """After a change that gives this shape, and keeps the order of the axes in memory."""
+        strides = (0,) * len(shape) + self.strides
+        return Later(
+            tuple(shape), strides[-len(shape) :], self.dtype, lambda data: change(self.read(data))
+        )
+
+    def expand(self, shape: Sequence[int]) -> "Later":
+        return self if self.shape == shape else self.then(lambda x: x.expand(*shape), shape)
+
+    def to(self, dtype: torch.dtype) -> "Later":
+        return (
+            self
+            if self.dtype == dtype
+            else self.then(lambda x: x.to(dtype), self.shape)._replace(dtype=dtype)
+        )
 
 
 class Source(NamedTuple):
@@ -101,7 +115,7 @@ class Layout(NamedTuple):
         """The same for what two tensors give together."""
         shape = np.broadcast_shapes(first.shape, second.shape, *constants)
         larger = max(first, second, key=lambda x: math.prod(x.shape))
-        return Layout.of(larger.then(lambda x: x.expand(shape)), *constants)
+        return Layout.of(larger.expand(shape), *constants)
 
     @staticmethod
     def along(axis: int, shape: Sequence[int]) -> "Layout":
@@ -140,31 +154,29 @@ class Layout(NamedTuple):
         x = x if x.shape == spread else np.broadcast_to(x, spread).copy()
         return np.ascontiguousarray(x).reshape(self.size[1], *extra)
 
-    def matrix(self, x: Later) -> Read:
+    def matrix(self, x: Later) -> Stored:
         """A tensor of this shape, as the matrix."""
-        order, size = self.order, self.size
-        return lambda data: in_order(x.read(data), order).reshape(size)
+        order, size, x = self.order, self.size, x if x.dtype in _STORED else x.to(torch.int64)
+        return Stored(lambda data: in_order(x.read(data), order).reshape(size), _STORED[x.dtype])
 
     def spread(self, x: Later) -> tuple[Read, ndarray]:
-        """A tensor that broadcasts to this shape: its own matrix, and which row each row reads."""
+        """Bytes that broadcast to this shape: their own matrix, and which row each row reads."""
         sizes = (1,) * (len(self.shape) - len(x.shape)) + x.shape
         sizes = tuple(self.shape[at] if at in self.columns else n for at, n in enumerate(sizes))
         own = self._replace(shape=sizes)
         readers = np.empty(self.lengths(self.rows), np.intp)
         readers[...] = np.arange(own.size[0]).reshape(own.lengths(self.rows))
-        return own.matrix(
-            x if x.shape == sizes else x.then(lambda y: y.expand(sizes))
-        ), readers.ravel()
+        return own.matrix(x.to(torch.uint8).expand(sizes)).read, readers.ravel()
 
-    def tensor(self, matrix: Read) -> Later:
+    def tensor(self, matrix: Stored) -> Later:
         """The inverse of `matrix`."""
         lengths, places = self.lengths(self.order), tuple(np.argsort(self.order).tolist())
         strides = tuple(math.prod(lengths[place + 1 :]) for place in places)
 
         def read(data: Any) -> Tensor:
-            return torch.from_numpy(matrix(data).reshape(lengths).transpose(places))
+            return torch.from_numpy(matrix.read(data).reshape(lengths).transpose(places))
 
-        return Later(self.shape, strides, read)
+        return Later(self.shape, strides, getattr(torch, np.dtype(matrix.dtype).name), read)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,14 +194,14 @@ class Charge:
     rectified: bool = False
 
     @staticmethod
-    def of(x: "Later | Charge", *constants: Sequence[int], dtype: Any = np.int64) -> "Charge":
-        """``x``, a tensor of ``dtype`` or not, with columns that tell apart such constants."""
+    def of(x: "Later | Charge", *constants: Sequence[int]) -> "Charge":
+        """``x`` with columns that tell apart all values of constants of these shapes."""
         if isinstance(x, Charge):
             if _varying(x.shape, constants).issubset(x.layout.columns):
                 return x
-            x, dtype = x.tensor(), np.int64
+            x = x.tensor()
         layout = Layout.of(x, *constants)
-        return layout.holding(Stored(layout.matrix(x), dtype))
+        return layout.holding(layout.matrix(x))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -244,7 +256,7 @@ class Charge:
         return self.layout.holding(Stored(read, dtype))
 
     def tensor(self, dtype: Any = np.int64) -> Later:
-        return self.layout.tensor(self.settled(dtype).sums.read)
+        return self.layout.tensor(Stored(self.settled(dtype).sums.read, dtype))
 
     def fired(self, kernel: Any, constants: Callable[[], Sequence[Any]]) -> Later:
         """Bytes from a finisher that takes the ``constants()``, and then the bytes' matrix."""
@@ -255,7 +267,7 @@ class Charge:
             finish(data, *constants(), out)
             return out
 
-        return self.layout.tensor(read)
+        return self.layout.tensor(Stored(read, np.uint8))
 
     def finisher(self, kernel: Any) -> Callable[..., None]:
         """A function of the data and more ``arguments``, which for every block calls the kernel.
@@ -293,16 +305,18 @@ def total(terms: Sequence[Charge], dtype: Any) -> Charge:
     first, *others = sorted(terms, key=lambda x: isinstance(x.sums, Stored))
     for other in others:
         if other.layout != first.layout:
-            other = first.layout.holding(Stored(first.layout.matrix(other.tensor(dtype)), dtype))
+            other = first.layout.holding(first.layout.matrix(other.tensor(dtype)))
         first = first.settled(dtype, other.stored())
     return first
 
 
 def pooled(x: Charge, axis: int, members: Tensor) -> Charge | None:
-    """Sums along an axis of the rows, by ``members[outputs, inputs]``; None if a bias varies."""
+    """Sums along an axis of the rows, by ``members[outputs, inputs]``; None if it cannot."""
     weights, (shape, rows, columns) = np.array(members.numpy(), np.int64, order="C"), x.layout
     sizes = weights.sum(1)
-    if axis not in rows or (x.bias.any() and (sizes != sizes[0]).any()):
+    if axis not in rows or weights.shape[1] != shape[axis]:
+        return None
+    if x.bias.any() and (sizes != sizes[0]).any():
         return None
     x, outer = x.unrectified().stored(), math.prod(x.layout.lengths(rows[: rows.index(axis)]))
     inputs, shape = shape[axis], (*shape[:axis], len(weights), *shape[axis + 1 :])

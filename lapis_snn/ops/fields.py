@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 
 from lapis_snn.ops.charges import Later, Read
@@ -43,7 +44,7 @@ def fields_of(
 
     A tap is ``word`` channels of ``dtype``. Each group's are filled up with zeros to whole taps.
     """
-    own = x.shape[1] // groups
+    x, own = x.to(torch.uint8), x.shape[1] // groups
     taps, (starts, pixels) = math.ceil(own / word), _places(x.shape, windows)
     offsets = (pixels[:, None] * groups * taps + np.arange(taps)).ravel()
     places = starts * groups * taps, np.arange(groups) * taps, offsets
@@ -59,7 +60,8 @@ def channel_fields(x: Later, windows: Windows, fill: ndarray, copies: int) -> Fi
     Neuron n reads at ``starts[r] + offsets[k] + n``, so there is just one group.
     """
     if copies > 1:
-        x = x.then(lambda y: y.movedim(1, -1).repeat_interleave(copies, -1).movedim(-1, 1))
+        shape = x.shape[0], x.shape[1] * copies, *x.shape[2:]
+        x = x.then(lambda y: y.movedim(1, -1).repeat_interleave(copies, -1).movedim(-1, 1), shape)
     channels, (starts, pixels) = x.shape[1], _places(x.shape, windows)
     read = _surrounded(x, windows, fill.repeat(copies), 1, channels, np.uint8)
     return Fields(read, starts * channels, np.zeros(1, np.intp), pixels * channels)

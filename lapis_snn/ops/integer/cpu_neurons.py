@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numpy import ndarray
@@ -26,7 +27,8 @@ def floor_to_codes(membrane: Charge, threshold: Tensor, window: int, head_start:
     if (abs(bias) + (window + 1.0) * thresholds).max(initial=0) >= _ROUNDS_EXACTLY_BELOW:
         whole, constants = x.tensor(), (threshold, window, head_start)
         return whole._replace(
-            read=lambda data: reference.floor_to_codes(whole.read(data), *constants)
+            dtype=torch.uint8,
+            read=lambda data: reference.floor_to_codes(whole.read(data), *constants),
         )
     line = [part.view(np.int64) for part in (x.gain / thresholds, (bias + 0.5) / thresholds)]
     return x.fired(_floor, lambda: (*line, float(window)))

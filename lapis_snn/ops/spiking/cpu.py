@@ -21,7 +21,7 @@ def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False)
     if weights.shape[:2] != (groups, taps):
         raise ValueError(f"spikes {list(times.shape)} do not fit weights {list(weights.shape)}")
     places = np.arange(rows) * taps, np.arange(groups) * rows * taps, np.arange(taps)
-    fields = Fields(lambda _: as_array(times).ravel(), *places)
+    fields = Fields(lambda _: as_array(times.byte()).ravel(), *places)
     source = cpu_sources.charge_fields(fields, as_array(weights.mT), window, signed)
     sums = Layout.along(1, (rows, groups * weights.shape[2])).holding(source).tensor().read(None)
     return sums.unflatten(1, (groups, -1)).transpose(0, 1)
@@ -38,7 +38,7 @@ def fire(
     signed: bool = False,
     head_start: Tensor | int = 0,
 ) -> Tensor:
-    x = Charge.of(Later.of(membrane.long()), threshold.shape, np.shape(head_start))
+    x = Charge.of(Later.of(membrane), threshold.shape, np.shape(head_start))
     return cpu_neurons.fire(x, threshold, window * (1 + signed), head_start).read(None)
 
 
@@ -48,7 +48,7 @@ def stop_early(times: Tensor, window: int, dead_zone: Tensor, spared_tokens: int
 
 def fire_on_ladders(membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool = False) -> Tensor:
     """A spike's time, on either line, is the number of rungs that its membrane does not reach."""
-    x = Charge.of(Later.of(membrane.long()), upper.shape[:-1], lower.shape[:-1])
+    x = Charge.of(Later.of(membrane), upper.shape[:-1], lower.shape[:-1])
     return rungs_reached(x, upper, lower, missed=True).read(None)
 
 
