@@ -45,6 +45,8 @@ def test_the_other_distances_are_cdists(qkv, variant, power, spread):
 @pytest.mark.parametrize("variant", ablation.VARIANTS)
 def test_every_variant_starts_from_the_same_weights(variant):
     expected = build("lapis").state_dict()
+    if variant == "none":
+        expected = {name: x for name, x in expected.items() if ".attention." not in name}
     torch.testing.assert_close(build(variant).state_dict(), expected, rtol=0, atol=0)
 
 

@@ -92,7 +92,7 @@ def test_an_epoch_waits_for_its_device_once_in_fifty_steps(digits, monkeypatch):
     recipe = dataclasses.replace(EVERYTHING, batch_size=5)
     run = loop._start(model, digits, recipe, {})
     with Waits() as waits:
-        loop._train_epoch(run, model, digits, recipe, 0, 0, False, 0, False)
+        loop._train_epoch(run, model, None, digits, recipe, 0, 0, False, 0, False)
     assert waits.count == 1
 
 

@@ -1,5 +1,4 @@
 import copy
-import signal
 
 import pytest
 import torch
@@ -145,9 +144,14 @@ def test_a_sparse_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path, monkey
     qnn, recipe = quantize(model, [images], 15), Recipe(epochs=3, batch_size=16, sparsity=0.7)
     unbroken, broken, resumed = (copy.deepcopy(qnn) for _ in range(3))
     train(unbroken, digits, recipe)
+    write = Run.write
+
+    def write_and_stop(*args):
+        write(*args)
+        raise KeyboardInterrupt
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        write = Run.write
-        patch.setattr(Run, "write", lambda *x: write(*x) or signal.raise_signal(signal.SIGINT))
+        patch.setattr(Run, "write", write_and_stop)
         train(broken, digits, recipe, checkpoint=tmp_path / "run")
     train(resumed, digits, recipe, checkpoint=tmp_path / "run", resume=True)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)

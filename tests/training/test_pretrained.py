@@ -24,7 +24,7 @@ TRAIN = "train --data digits --limit 160 --from"
 @pytest.fixture(autouse=True)
 def quickly_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fit_attention, "_STEPS", 5)
+    monkeypatch.setattr(fit_attention, "_UPDATES", 5)
 
 
 @pytest.fixture
