@@ -1,4 +1,4 @@
-"""Train a spikingjelly network with Lapis attention on DVS-Gesture.
+"""Train a spikingjelly network of fire-once neurons and Lapis attention on DVS-Gesture.
 
 python examples/dvs_gesture_spikingjelly.py ROOT [--download]
 """
@@ -7,53 +7,68 @@ import argparse
 
 import tonic
 import torch
-from spikingjelly.activation_based import functional, layer, neuron
+from spikingjelly.activation_based import functional, layer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lapis_snn.datasets import DVSGesture, RandomFlip, RandomShift, ToFrames
-from lapis_snn.neurons.spikingjelly import LapisAttention
+from lapis_snn.neurons.spikingjelly import LapisAttention, Sustain, TTFSLIFNode, firing_report
 
 
 class GestureNet(nn.Module):
-    """Frames ``[B, T, 2, H, W]`` to logits. Each frame is one time step."""
+    """Frames ``[B, T, 2, H, W]`` to logits. Each frame is one time step.
 
-    def __init__(self, classes: int) -> None:
+    A neuron that has fired misses the rest of its window, so the windows are short.
+    """
+
+    def __init__(self, window: int) -> None:
         super().__init__()
-        self.stem = nn.Sequential(stage(2, 16), stage(16, 32), stage(32, 64))
-        self.attention = LapisAttention(64, num_heads=2, layout="TBCHW")
+        self.stem = nn.Sequential(
+            stage(2, 16, window), stage(16, 32, window), stage(32, 64, window)
+        )
+        # The first stage reads frames, whose counts need no timing.
+        self.stem[0][1] = nn.Identity()
+        # In so short a window, attention learns faster from a softer start than the default.
+        self.attention = LapisAttention(
+            64, 2, TTFSLIFNode, layout="TBCHW", tau=6.0, window=window, detach_reset=True
+        )
+        self.sustain = Sustain(window)
         # A coarse grid is kept, since left and right tell gestures apart.
         self.pool = nn.AdaptiveAvgPool2d(4)
-        self.head = nn.Linear(64 * 4 * 4, classes)
-        functional.set_step_mode(self, "m")
+        self.head = nn.Linear(64 * 4 * 4, len(DVSGesture.classes))
+        functional.set_step_mode(self.to(memory_format=torch.channels_last), "m")
 
     def forward(self, frames: Tensor) -> Tensor:
         functional.reset_net(self)
         spikes = self.stem(frames.transpose(0, 1).float())
-        rates = (spikes + self.attention(spikes)).mean(0)
-        return self.head(self.pool(rates).flatten(1))
+        codes = self.sustain(spikes + self.attention(spikes)).mean(0)
+        return self.head(self.pool(codes).flatten(1))
 
 
-def stage(inputs: int, outputs: int) -> nn.Module:
+def stage(inputs: int, outputs: int, window: int) -> nn.Sequential:
     return nn.Sequential(
         layer.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-        layer.BatchNorm2d(outputs),
+        Sustain(window),
         layer.MaxPool2d(2),
-        neuron.LIFNode(detach_reset=True),
+        layer.BatchNorm2d(outputs),
+        TTFSLIFNode(detach_reset=True, window=window),
     )
 
 
-def main() -> float:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", help="the set's folder or its parent, in any layout")
     parser.add_argument("--download", action="store_true")
     parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--frames", type=int, default=16)
+    parser.add_argument("--window", type=int, default=2, help="frames in which a neuron fires once")
     parser.add_argument("--size", type=int, default=64, help="side of a frame, up to 128")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
+    return parser.parse_args(words)
 
+
+def load(args: argparse.Namespace) -> tuple[DataLoader, DataLoader]:
     to_frames = tonic.transforms.Compose(
         [
             tonic.transforms.Downsample(spatial_factor=args.size / 128),
@@ -65,30 +80,38 @@ def main() -> float:
     flip = RandomFlip(mirrored_labels=DVSGesture.mirrored_labels)
     training = DVSGesture(args.root, True, shifted_frames, args.download, transforms=flip)
     test = DVSGesture(args.root, False, to_frames, args.download)
+    batching = {"batch_size": 16, "num_workers": args.workers}
+    return DataLoader(training, shuffle=True, **batching), DataLoader(test, **batching)
 
-    net = GestureNet(len(DVSGesture.classes)).to(args.device)
+
+def train(net: nn.Module, batches: DataLoader, args: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(net.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
     for epoch in range(1, args.epochs + 1):
         total = 0.0
-        for frames, labels in DataLoader(training, 16, shuffle=True, num_workers=args.workers):
+        for frames, labels in batches:
             logits = net(frames.to(args.device))
             loss = nn.functional.cross_entropy(logits, labels.to(args.device), label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            total += loss.item() * len(labels)
+            total += loss.item()
         schedule.step()
-        print(f"epoch {epoch}: loss {total / len(training):.3f}")
+        print(f"epoch {epoch}: loss {total / len(batches):.3f}")
 
+
+@torch.no_grad()
+def score(net: nn.Module, batches: DataLoader, args: argparse.Namespace) -> float:
     net.eval()
-    correct = 0
-    with torch.no_grad():
-        for frames, labels in DataLoader(test, 16, num_workers=args.workers):
-            correct += int((net(frames.to(args.device)).argmax(1).cpu() == labels).sum())
-    print(f"test accuracy {correct / len(test):.1%} on {len(test)} recordings")
-    return correct / len(test)
+    right = torch.cat([net(x.to(args.device)).argmax(1).cpu() == labels for x, labels in batches])
+    print(f"test accuracy {right.float().mean():.1%} on {len(right)} recordings")
+    return right.float().mean().item()
 
 
 if __name__ == "__main__":
-    accuracy = main()
+    args = parse_arguments()
+    training, test = load(args)
+    net = GestureNet(args.window).to(args.device)
+    train(net, training, args)
+    accuracy = score(net, test, args)
+    print(firing_report(net, test))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lapis_snn.common.batches import Batches
 from lapis_snn.functional import first_spike_time
-from lapis_snn.hosts.neurons import declares_windows, fires_once
+from lapis_snn.hosts.neurons import declares_windows, fires_once, restarts_every
 from lapis_snn.hosts.running import Predict, Trains, evaluating, filled_batches, spike_trains
 from lapis_snn.hosts.spike_levels import find_levels
 from lapis_snn.measure.table import aligned
@@ -89,7 +89,7 @@ def firing_report(
                 total = totals.setdefault(name, Counter())
                 total["samples"] += windows[0].spikes.shape[1]
                 neuron = model.get_submodule(name)
-                for currents, spikes in _each_window(neuron, windows):
+                for currents, spikes in _each_window(windows, restarts_every(model, name)):
                     latencies = first_spike_time(spikes != 0).long()
                     fired = latencies[latencies < len(spikes)]
                     total.update(
@@ -102,10 +102,10 @@ def firing_report(
     return FiringReport({name: _means(total) for name, total in totals.items()})
 
 
-def _each_window(neuron: nn.Module, runs: list[Trains]) -> Iterator[tuple[Tensor, Tensor]]:
+def _each_window(runs: list[Trains], window: int | None) -> Iterator[tuple[Tensor, Tensor]]:
     """A neuron that starts new windows by itself has several in one run."""
     for currents, spikes in runs:
-        steps = (fires_once(neuron) and neuron.window) or len(spikes)
+        steps = window or len(spikes)
         yield from zip(currents.split(steps), spikes.split(steps), strict=True)
 
 

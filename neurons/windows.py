@@ -1,6 +1,7 @@
-"""Layers that start a new window by themselves: where a run of steps is cut."""
+"""Runs of steps that hold several windows: where they are cut, and currents that last one."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from lapis_snn.common.counts import check_count
 
@@ -16,7 +17,6 @@ def cut_at_windows(steps: Tensor, taken: int, window: int | None) -> list[tuple[
         taken: How many steps the current window has had. A full one ends only when the next step
             comes, so that its last state can still be read.
 
-    >>> import torch
     >>> [(piece.tolist(), is_new) for piece, is_new in cut_at_windows(torch.arange(5), 2, 3)]
     [([0], False), ([1, 2, 3], True), ([4], True)]
     """
@@ -30,3 +30,28 @@ def cut_at_windows(steps: Tensor, taken: int, window: int | None) -> list[tuple[
 def taken_after(steps: int, taken: int, window: int | None) -> int:
     """How many steps the current window has had, ``steps`` later. Without a window none count."""
     return 0 if window is None else (taken + steps - 1) % window + 1
+
+
+class Sustain(nn.Module):
+    """Keep each step's current on until its window ends. It takes ``[T, ...]``, and has no state.
+
+    A neuron that fires once tells its strength by firing early. Behind synapses without a bias,
+    this layer lets an early spike charge for longer, so that the next neurons can tell.
+
+    Args:
+        window: Start from zero every so many steps. By default the whole input is one window.
+
+    >>> Sustain(window=3)(torch.tensor([1, 0, 0, 0, 0, 1])).tolist()
+    [1, 1, 1, 0, 0, 1]
+    """
+
+    def __init__(self, window: int | None = None) -> None:
+        super().__init__()
+        self.window = checked_window(window)
+
+    def extra_repr(self) -> str:
+        return f"window={self.window}"
+
+    def forward(self, currents: Tensor) -> Tensor:
+        windows = currents.split(self.window or len(currents))
+        return torch.cat([window.cumsum(0) for window in windows])

@@ -36,6 +36,13 @@ def fires_once(module: nn.Module) -> bool:
     return any(kind.__name__ in _FIRING_ONCE for kind in type(module).__mro__)
 
 
+def restarts_every(model: nn.Module, name: str) -> int | None:
+    """After how many steps the neurons ``name`` start anew, by themselves or by their attention."""
+    neuron: Any = model.get_submodule(name)
+    attention = getattr(model.get_submodule(name.rpartition(".")[0]), "lapis", None)
+    return (neuron.window if fires_once(neuron) else None) or getattr(attention, "window", None)
+
+
 def surrogate_of(neuron: nn.Module) -> Any:
     """The function that turns its membrane into spikes, if it is a host's neuron."""
     return next((getattr(neuron, name) for name in _SURROGATES if hasattr(neuron, name)), None)

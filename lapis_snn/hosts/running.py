@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from lapis_snn.common.batches import Batches, Inputs, call_with, inputs_of, map_tensors, tensors_of
-from lapis_snn.hosts.neurons import neurons_of, reset_neurons, spikes_of, takes_windows
+from lapis_snn.hosts.neurons import (
+    neurons_of,
+    reset_neurons,
+    restarts_every,
+    spikes_of,
+    takes_windows,
+)
 
 #: ``predict(model, inputs)`` runs a whole window, where ``model(inputs)`` does not.
 Predict = Callable[[Any, Tensor], Any]
@@ -149,6 +155,8 @@ def spike_trains(
             whole = takes_windows(own[0].module, own[0].input)
         if whole:
             windows = [Trains(call.input, call.output) for call in own]
+            if restarts_every(model, name):
+                windows = [Trains(*map(torch.cat, zip(*windows, strict=True)))]
         elif len(calls) > len(groups) or predict:
             windows = [
                 Trains(torch.stack([x.input for x in run]), torch.stack([x.output for x in run]))

@@ -16,11 +16,13 @@ from lapis_snn.neurons.snntorch.replacing import replace_neurons
 from lapis_snn.neurons.snntorch.resetting import reset
 from lapis_snn.neurons.snntorch.stepping import Unrolled
 from lapis_snn.neurons.snntorch.uncert import UncertSelector
+from lapis_snn.neurons.windows import Sustain
 
 __all__ = [
     "ConvertedNetwork",
     "LapisAttention",
     "SpikeTimeAttention",
+    "Sustain",
     "TTFSLeaky",
     "UncertSelector",
     "Unrolled",

@@ -19,11 +19,13 @@ from lapis_snn.neurons.spikingjelly.neuron import TTFSLIFNode
 from lapis_snn.neurons.spikingjelly.swap.attention import register_attention, replace_attention
 from lapis_snn.neurons.spikingjelly.swap.neurons import replace_neurons
 from lapis_snn.neurons.spikingjelly.uncert import UncertSelector
+from lapis_snn.neurons.windows import Sustain
 
 __all__ = [
     "ConvertedNetwork",
     "LapisAttention",
     "SpikeTimeAttention",
+    "Sustain",
     "TTFSLIFNode",
     "UncertSelector",
     "firing_report",

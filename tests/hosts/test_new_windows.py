@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from lapis_snn import energy
+from lapis_snn.functional import encode_ttfs
 from lapis_snn.neurons.mixing import SpikeTimeAttention
 from tests.hosts.hosts import currents, for_snntorch, for_spikingjelly, random_spikes
 from tests.hosts.hosts import jelly_neurons as jelly
@@ -139,3 +141,21 @@ def test_windows_cost_what_they_cost_apart(causal):
     assert together.work == [
         a._replace(number=a.number + b.number) for a, b in zip(first, second, strict=True)
     ]
+
+
+@pytest.mark.parametrize("fire_once", [False, True])
+def test_the_energy_of_two_windows_is_twice_that_of_each(host, fire_once):
+    arguments = 16, 2, *[FIRE_ONCE[host.name]] * fire_once
+    plain, layer = settled(host.attention(*arguments)), host.attention(*arguments, window=WINDOW)
+    layer.load_state_dict(plain.state_dict())
+    x = random_spikes(2 * WINDOW, 2, 5, 16)
+    each, both = energy.estimate(plain, x.split(WINDOW)), energy.estimate(layer, [x])
+    assert both.papers.sops == pytest.approx(2 * each.papers.sops)
+    assert both.window == 2 * WINDOW
+
+
+def test_a_sustained_spike_gives_its_code_at_the_end_of_each_window(host):
+    codes = torch.tensor([[3, 1, 0], [0, 2, 3]])
+    spikes = torch.cat([encode_ttfs(window, WINDOW) for window in codes])
+    charges = host.ours.Sustain(WINDOW)(spikes).unflatten(0, (2, WINDOW)).sum(1)
+    assert charges.tolist() == codes.tolist()
