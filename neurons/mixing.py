@@ -127,7 +127,7 @@ class SpikeTimeAttention(CountedByFormula):
         """The weight ``[B, M]`` that each key gets, over all matrices, heads and queries."""
         moments = self._moments(self._split_heads(q), self._split_heads(k))
         keys = one_hot(moments[0][1][:, 0], self.heads)[None]
-        weights = torch.cat([self._mix(*pair, keys, seen, None) for *pair, seen in moments])
+        weights = torch.cat([self._mix(q, k, keys, seen, None) for q, k, seen in moments])
         return (weights / weights.sum(4, keepdim=True)).sum((0, 2, 3))
 
     def _split_heads(self, spikes: Tensor) -> Tensor:

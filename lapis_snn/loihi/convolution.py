@@ -72,7 +72,7 @@ class Convolution:
         stride, padding, gaps, groups = self.geometry
         spans = [(k - 1) * gap + 1 for k, gap in zip(self.weight.shape[2:], gaps, strict=True)]
         weight = self.weight.new_zeros(*self.weight.shape[:2], *spans)
-        weight[(..., *(slice(None, None, gap) for gap in gaps))] = self.weight
+        weight[tuple(slice(None, None, gap) for gap in (1, 1, *gaps))] = self.weight
         taps = [max(side, 0) for more in extra[::-1] for side in (more, -more)]
         padding = [pad + abs(more) for pad, more in zip(padding, extra, strict=True)]
         geometry = Geometry(stride, padding, (1,) * len(gaps), groups)
