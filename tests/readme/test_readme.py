@@ -76,6 +76,6 @@ def test_the_readme_works_as_typed_in_a_fresh_clone(clone, tmp_path):
     assert re.search(r"the SNN against its integer network: 0 mismatches", run.stdout)
     assert re.search(r"(?m)^samples/cat.png: \w", run.stdout)
     assert float(re.search(r"([\d.]+)% on 100 test samples", run.stdout)[1]) > 70
-    # The recording is of a 3.
-    assert re.findall(r"(?m)^\d+ ms: (\d)$", run.stdout)[-1] == "3"
+    # The recording is of a 7.
+    assert re.findall(r"(?m)^\d+ ms: (\d)$", run.stdout)[-1] == "7"
     assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=clone)
