@@ -177,11 +177,13 @@ def _draw_raster(axes: "Axes", snn: SpikingNetwork, values: dict[str, Tensor]) -
         times = times[chosen[:_NEURONS_A_LAYER]].long()
         steps = starts[stages[node.name]] + node.coding.steps(times)
         heights = row + torch.arange(len(times)) / len(times) * 0.8 - 0.4
-        for sign, (line, colour) in _LINES.items():
-            fired = node.coding.signs(times) == sign
-            axes.scatter(steps[fired], heights[fired], 4, colour, linewidths=0, label=line)
+        signs = node.coding.signs(times)
+        # Both lines in one call, so that the dots of neither all lie on top.
+        colours = [_LINES[sign][1] for sign in signs[signs != 0].tolist()]
+        axes.scatter(steps[signs != 0], heights[signs != 0], 4, colours, linewidths=0)
     if any(node.signed for node in layers):
-        axes.legend(handles=axes.collections[:2], markerscale=3, loc="upper right")
+        keys = [axes.plot([], "o", color=colour, label=line)[0] for line, colour in _LINES.values()]
+        axes.legend(handles=keys, loc="upper right")
     if len(layers) <= _MOST_LABELS:
         names = [printable(node.name) for node in layers]
         axes.set_yticks(range(len(layers)), names, fontsize=8, parse_math=False)

@@ -28,6 +28,7 @@ from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.converters.passes.dead_zones import DeadZones
 from lapis_snn.converters.passes.sample import spread
 from lapis_snn.datasets.folder import images_below
+from lapis_snn.datasets.model_data import carry_over
 from lapis_snn.training import distill
 
 CALIBRATING = 85
@@ -101,6 +102,7 @@ def measure(args: argparse.Namespace) -> None:
         elif sparsity and not kept.exists():
             zones = copy.deepcopy(priced())
             zones.reach(sparsity)
+            carry_over(qnn, zones.qnn)
             save(zones.qnn, kept)
         return load(kept) if kept.exists() else qnn
 
