@@ -100,7 +100,8 @@ def _product(node: Product, spiking: bool, first: Later, second: Later) -> Charg
 
 
 def _sum(node: Sum, spiking: bool, *membranes: Value) -> Charge:
-    terms, constants = [], (node.gains.shape[1:], node.bias.shape)
+    terms: list[Charge] = []
+    constants = node.gains.shape[1:], node.bias.shape
     shape = np.broadcast_shapes(*(x.shape for x in membranes), *constants)
     for x, gain in zip(membranes, node.gains, strict=True):
         x = x if x.shape == shape else _tensor(x).expand(shape)

@@ -102,7 +102,7 @@ class Network(nn.Module, Generic[Entry]):
 
     @contextmanager
     def hooked(self, hook: Callable[[Entry, Tensor], Tensor]) -> Iterator[None]:
-        """Meanwhile each layer gives ``hook(layer, output)``, unless its reader is fused to it."""
+        """Meanwhile each layer gives ``hook(layer, output)``, unless it is left to its reader."""
         self._layer_hooks.append(hook)
         try:
             yield

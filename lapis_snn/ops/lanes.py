@@ -226,7 +226,7 @@ def take(typing: Any, row: Any, position: Any, like: Any) -> Any:
     result = Lanes(row.dtype.bitwidth, like.count)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _take(context, builder, row, *values[:2], result)
+        return _take(context, builder, row, values[0], values[1], result)
 
     return result(row, types.intp, like), emit
 
@@ -236,7 +236,7 @@ def put(typing: Any, row: Any, position: Any, x: Any) -> Any:
     """`store`, as far as the row goes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _put(context, builder, row, *values, row.dtype.bitwidth)
+        _put(context, builder, row, values[0], values[1], values[2], row.dtype.bitwidth)
 
     return types.void(row, types.intp, x), emit
 
@@ -261,7 +261,7 @@ def put_sized(typing: Any, row: Any, size: Any, position: Any, x: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         for width in _each_size(builder, values[1], [4, 8]):
-            _put(context, builder, row, values[0], *values[2:], width)
+            _put(context, builder, row, values[0], values[2], values[3], width)
 
     return types.void(row, types.intp, types.intp, x), emit
 
@@ -285,7 +285,7 @@ def pick(typing: Any, array: Any, first: Any, places: Any) -> Any:
         if _permutes(array):
             name = "avx512.permvar.si.512" if INSTRUCTION_SET == "avx512" else "avx2.permd"
             table = builder.load(
-                address(context, builder, array, *values[:2], REGISTER // 4), align=1
+                address(context, builder, array, values[0], values[1], REGISTER // 4), align=1
             )
             parts = split(builder, values[2], 4 * places.count // REGISTER)
             return join(
@@ -376,7 +376,10 @@ def deinterleave(typing: Any, low: Any, high: Any) -> Any:
     result = types.UniTuple(low, 2)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        halves = [shuffle(builder, *values, range(first, 2 * low.count, 2)) for first in (0, 1)]
+        halves = [
+            shuffle(builder, values[0], values[1], range(first, 2 * low.count, 2))
+            for first in (0, 1)
+        ]
         return context.make_tuple(builder, result, halves)
 
     return result(low, low), emit

@@ -115,7 +115,7 @@ def _root_bit_by_bit(square: int) -> int:
     root = 0
     for power in range(TOKEN_BITS, -1, -1):
         growth = (root << power + 1) + (1 << 2 * power)
-        fits = -np.int64(square >= growth)
+        fits = -int(square >= growth)
         square, root = square - (growth & fits), root + (1 << power & fits)
     return root
 

@@ -139,12 +139,12 @@ def _pack(weights: ndarray, first: int, span: int, lines: int, tile: ndarray, li
 @step
 def _sort(
     times: ndarray, taps: ndarray, lines: int, events: ndarray, order: ndarray, ends: ndarray
-) -> int:
+) -> np.intp:
     """A counting sort. The tile's lines that fire in step s are ``order[ends[s - 1] : ends[s]]``.
 
     It gives the number of steps for which OFF lines are on, all told.
     """
-    window, count, owed = len(ends), np.uintp(0), 0
+    window, count, owed = len(ends), np.uintp(0), np.int32(0)
     fired, steps = events[0], events[1]
     # The inputs that fire are listed without a branch, which no processor could predict.
     for tap in range(len(taps)):
@@ -167,7 +167,7 @@ def _sort(
         slot = steps[event]
         place = ends[slot]
         order[place], ends[slot] = fired[event], place + 1
-    return owed
+    return np.intp(owed)
 
 
 @step
