@@ -136,13 +136,11 @@ def plot(rows: list[dict[str, Any]], samples: int) -> Figure:
         axes.set(xlabel=title, xlim=(0, None))
         axes.grid(alpha=0.3)
     for row in rows:
-        if row["sparsity"]:
-            panels[0].annotate(row["sparsity"], (row["G additions"], row["top-1"]), (4, -9), **note)
+        if row["sparsity"] and not row["QNN"].endswith("distilled"):
+            panels[0].annotate(row["sparsity"], (row["G additions"], row["top-1"]), (7, -3), **note)
     for name, (top, millijoules) in PUBLISHED.items():
         panels[1].plot(millijoules, top, "k^")
-        panels[1].annotate(
-            f"{name}\n(its paper)", (millijoules, top), (0, -24), ha="center", **note
-        )
+        panels[1].annotate(f"{name}\n(its paper)", (millijoules, top), (0, 8), ha="center", **note)
     panels[0].set_ylabel("ImageNet top-1, %")
     panels[1].set_xlim(0, 45)
     panels[1].legend(fontsize=8, loc="lower right")

@@ -57,9 +57,9 @@ def _deal(
         starts[value], before = before, before + starts[value]
     for i in range(len(keys)):
         key = keys[i]
-        value = np.uint32((key >> shift) & digit)
-        target = starts[value]
-        to_keys[target], to[target], starts[value] = key, places[i], target + 1
+        bucket = np.uint32((key >> shift) & digit)
+        target = starts[bucket]
+        to_keys[target], to[target], starts[bucket] = key, places[i], target + 1
 
 
 @kernel
