@@ -266,20 +266,24 @@ def test_long_attention_runs_a_few_queries_at_a_time(network, spiking, monkeypat
     assert max(queries) == 5
 
 
+def passes_in_a_new_process(some, **variables):
+    # Never the slow tests, which include the caller, and would start one another for ever.
+    chosen = __file__, "tests/kernels/test_plans.py", "-k", some, "-m", "not slow"
+    return " passed" in run_python("-m", "pytest", "-q", *chosen, **variables)
+
+
 @on_x86
 @pytest.mark.slow
 def test_products_are_exact_with_avx2_alone():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     some = "of_bytes or saturate or fused_neurons or overlap or convolution or (every_node and vit)"
-    chosen = "-q", __file__, "tests/kernels/test_plans.py", "-k", some
-    assert " passed" in run_python("-m", "pytest", *chosen, ONEDNN_MAX_CPU_ISA="AVX2", **avx2)
+    assert passes_in_a_new_process(some, ONEDNN_MAX_CPU_ISA="AVX2", **avx2)
 
 
 @pytest.mark.slow
 def test_mixing_ladders_and_convolutions_are_exact_without_x86s_instructions():
     some = "mixed_codes or overlap or convolution"
-    chosen = "-q", __file__, "tests/kernels/test_plans.py", "-k", some
-    assert " passed" in run_python("-m", "pytest", *chosen, NUMBA_CPU_NAME="generic")
+    assert passes_in_a_new_process(some, NUMBA_CPU_NAME="generic")
 
 
 @on_x86
