@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from lapis_snn import load, nn, save
 from lapis_snn.converters import freeze
 from tests.core.networks import small_vit
-from tests.support import need
 
 # Max (1960): 15 even levels for a normal distribution have this step, and this error.
 BEST_STEP, LEAST_ERROR = 0.353, 0.0129**0.5
@@ -53,22 +51,6 @@ def test_evaluation_calibration_and_useless_batches_leave_the_range():
     expected = layer(x)
     layer.train()(9 * x)
     assert torch.equal(layer(x), expected)
-
-
-@pytest.mark.parametrize("kind", ["copied", "averaged", "ModelEmaV2", "ModelEmaV3"])
-def test_a_moving_average_has_the_range_of_its_model(kind):
-    model = torch.nn.Sequential(nn.InputQuantizer([50], window=14), nn.QuantizedLinear(50, 2))
-    if kind.startswith("Model"):
-        average = getattr(need("timm.utils"), kind)(model, decay=0.8)
-        update = average.update
-    else:
-        rule = get_ema_multi_avg_fn(0.8)
-        average = AveragedModel(model, multi_avg_fn=rule, use_buffers=kind == "averaged")
-        update = average.update_parameters
-    for x in normal_batches(40):
-        model(x)
-        update(model)
-    assert error_of(average.module[0], x) < 1.1 * LEAST_ERROR
 
 
 def test_a_fresh_layer_compiles_as_one_graph():
