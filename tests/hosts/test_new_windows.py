@@ -25,6 +25,13 @@ def reset_by_hand(host, layer, x):
     return torch.cat(parts)
 
 
+def with_fixed_norms(layer):
+    """In evaluation mode, the neurons of spikingjelly 0.0.0.0.14 have no gradient."""
+    for module in layer.modules():
+        module.training = not hasattr(module, "running_mean")
+    return layer
+
+
 def fed(layer, x, pieces):
     if pieces is None:
         return torch.stack([layer(step) for step in x])
@@ -49,15 +56,16 @@ def test_a_neuron_starts_anew_however_the_steps_are_cut(host, pieces):
 @pytest.mark.parametrize("pieces", [None, *PIECES])
 def test_causal_attention_starts_anew_however_the_steps_are_cut(host, pieces, fire_once):
     arguments = 16, 2, *[FIRE_ONCE[host.name]] * fire_once
-    plain = settled(host.attention(*arguments, causal=True))
+    plain = with_fixed_norms(settled(host.attention(*arguments, causal=True)))
     layer = host.attention(*arguments, causal=True, window=WINDOW, multi_step=pieces is not None)
-    layer.eval().load_state_dict(plain.state_dict())
+    with_fixed_norms(layer).load_state_dict(plain.state_dict())
     x = random_spikes(14, 3, 5, 16).requires_grad_()
     assert_same_with_gradients(fed(layer, x, pieces), reset_by_hand(host, plain, x), x)
 
 
 def test_attention_that_is_not_causal_takes_whole_windows(host):
-    plain, layer = settled(host.attention(16, 2)), host.attention(16, 2, window=WINDOW).eval()
+    plain = with_fixed_norms(settled(host.attention(16, 2)))
+    layer = with_fixed_norms(host.attention(16, 2, window=WINDOW))
     layer.load_state_dict(plain.state_dict())
     x = random_spikes(12, 3, 5, 16).requires_grad_()
     with pytest.raises(ValueError, match="4 steps do not fill windows of 3"):
