@@ -18,8 +18,8 @@ from lapis_snn.graph.runner import HostedNetwork
 from lapis_snn.graph.sliding import pad
 from lapis_snn.nn.signature import tensors_in
 from lapis_snn.ops.backends import without_autocast
-from lapis_snn.ops.integer.reference import as_threshold
 from lapis_snn.ops.spiking import reference
+from lapis_snn.ops.spiking.stand_in import StandIn
 
 # Membranes are whole numbers, so this serves hosts that fire on > and on >= alike.
 THRESHOLD = 0.5
@@ -194,7 +194,7 @@ class HostNetwork(HostedNetwork):
         return sums * node.gain + node.bias
 
 
-class _Charging(ModuleType):
+class _Charging(StandIn):
     """The reference's operations, but neurons only note how near they are to firing.
 
     Attributes:
@@ -203,11 +203,8 @@ class _Charging(ModuleType):
     """
 
     def __init__(self) -> None:
-        super().__init__("charging")
+        super().__init__()
         self.dead_zone: tuple[Any, ...] = ()
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(reference, name)
 
     def fire(
         self,
@@ -218,11 +215,6 @@ class _Charging(ModuleType):
         head_start: Tensor | int = 0,
     ) -> Tensor:
         return self._note(reference.on_levels(membrane + head_start, threshold), window, signed)
-
-    def fire_on_quotients(
-        self, x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int, signed: bool
-    ) -> Tensor:
-        return self.fire(*as_threshold(x, divisor, gain, offset), window, signed)
 
     def fire_on_ladders(
         self, membrane: Tensor, upper: Tensor, lower: Tensor, signed: bool

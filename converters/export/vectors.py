@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from lapis_snn.converters.export.hex_files import check_folder, write_hex_files
 from lapis_snn.graph import NODE_TYPES, SpikingNetwork
 from lapis_snn.graph.nodes.linear import by_step
 from lapis_snn.graph.runner import FrozenNetwork
-from lapis_snn.ops.integer.reference import as_threshold
-from lapis_snn.ops.spiking import reference
+from lapis_snn.ops.spiking.stand_in import StandIn
 
 FORMAT_VERSION = 2
 # The vectors of all samples are held in memory.
@@ -101,15 +99,12 @@ def _run(network: SpikingNetwork, x: Inputs) -> dict[str, np.ndarray]:
     return arrays
 
 
-class _Watched(ModuleType):
+class _Watched(StandIn):
     """The reference's operations, which note what the neurons hold when their window opens."""
 
     def __init__(self) -> None:
-        super().__init__("watched")
+        super().__init__()
         self.seen: dict[str, Tensor] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(reference, name)
 
     def fire(
         self,
@@ -122,11 +117,6 @@ class _Watched(ModuleType):
         held = membrane.long() + head_start
         self.seen = {"held": held, "fall": threshold.long().expand_as(held)}
         return torch.zeros_like(held, dtype=torch.uint8)
-
-    def fire_on_quotients(
-        self, x: Tensor, divisor: Tensor, gain: Tensor, offset: Tensor, window: int, signed: bool
-    ) -> Tensor:
-        return self.fire(*as_threshold(x, divisor, gain, offset), window, signed)
 
     def fire_on_ladders(
         self, membrane: Tensor, upper: Tensor, lower: Tensor, *signed: bool
