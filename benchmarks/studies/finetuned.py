@@ -24,7 +24,7 @@ SETTINGS = ("window", "normalize", "weight_bits", "sparsity", "float_epochs", "e
 
 
 def score(
-    path: Path, data: str, root: str, device: str, verified: int = 100, counted: int = 32
+    path: Path, data: str, root: str, device: str, verified: int = 500, counted: int = 32
 ) -> dict[str, Any]:
     qnn, run = load(path), container.read(path)[0]["run"]
     test = load_split(data, root, train=False, preprocessing=qnn.preprocessing)

@@ -53,11 +53,14 @@ def converted(model: Any, run: str, args: argparse.Namespace) -> nn.Module:
     return qnn
 
 
+def classes(network: Any, images: Tensor) -> list[int]:
+    return torch.cat([network(x).argmax(1) for x in images.split(BATCH)]).tolist()
+
+
 def measure(qnn: nn.Module, images: Tensor, run: str, args: argparse.Namespace) -> dict[str, Any]:
     integer_net = freeze(qnn)
     snn, few = to_snn(integer_net), images[spread(len(images), SIMULATED)]
-    chosen = torch.cat([integer_net(batch).argmax(1) for batch in images.split(BATCH)])
-    found = {"chosen": chosen.tolist()}
+    found: dict[str, Any] = {"chosen": classes(integer_net, images)}
     for prices in energy.PRICES if run in args.paper else ["45nm"]:
         found[prices] = energy.estimate(snn, [few], prices=prices).to_dict() | {"layers": None}
     return found | {"verify": str(verify(integer_net, snn, [few])) if run in args.verify else ""}
@@ -106,12 +109,7 @@ def main() -> None:
     paths = images_below(args.test)
     images = torch.stack([model.preprocessing(path) for path in paths])
     labels = torch.tensor([int(path.parent.name) for path in paths])
-    in_float = torch.tensor(
-        remembered(
-            args.cache / "float.json",
-            lambda: torch.cat([model(x).argmax(1) for x in images.split(BATCH)]).tolist(),
-        )
-    )
+    in_float = torch.tensor(remembered(args.cache / "float.json", lambda: classes(model, images)))
     if args.limit:
         few = spread(len(paths), args.limit)
         paths, images, labels, in_float = (

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import print_table
-from benchmarks.studies.pretrained import BATCH, SIMULATED, remembered
+from benchmarks.studies.pretrained import BATCH, SIMULATED, classes, remembered
 from lapis_snn import apply_uncert, energy, load, save
 from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.converters.passes.dead_zones import DeadZones
@@ -35,10 +35,6 @@ CALIBRATING = 85
 MERGING = {"blocks": [3, 6, 9], "score": "attention", "mode": "merge", "restore": False}
 #: Top-1 on all of ImageNet and millijoules, as their papers give them.
 PUBLISHED = {"E-SpikeFormer": (84.0, 30.9), "QKFormer": (84.2, 38.9)}
-
-
-def classes(network: Any, images: Tensor) -> list[int]:
-    return torch.cat([network(x).argmax(1) for x in images.split(BATCH)]).tolist()
 
 
 def score(
