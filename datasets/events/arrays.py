@@ -93,13 +93,15 @@ def check_on_sensor(x: Column, y: Column, p: Column, sensor_size: SensorSize) ->
         return
     width, height, _ = sensor_size
     for name, values, size in (("x", x, width), ("y", y, height)):
+        # Numpy finds extremes several times as fast once a record's field lies in one piece.
+        values = np.ascontiguousarray(values)
         low, high = int(values.min()), int(values.max())
         if low < 0 or high >= size:
             raise ValueError(
                 f"an event has {name} = {low if low < 0 else high}, outside the sensor of "
                 f"{width} x {height} pixels"
             )
-    low, high = int(p.min()), int(p.max())
+    low, high = (0, 1) if p.dtype == bool else (int(p.min()), int(p.max()))
     if low < -1 or high > 1:
         raise ValueError(
             f"an event has the polarity {low if low < -1 else high}; "

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lapis_snn.graph.node import Node
-from lapis_snn.graph.nodes.attention import GUARD_BITS, Affinity
+from lapis_snn.graph.nodes.attention import GUARD_BITS, Affinity, Attend
 from lapis_snn.graph.nodes.fire import Fire, Ladder, Neurons
 from lapis_snn.graph.nodes.linear import Conv, Linear, Skip
 from lapis_snn.graph.nodes.masked import MaskedAffinity
@@ -184,6 +184,25 @@ def _affinities(node: Affinity, spiking: bool, q: Later, k: Later, *tokens: Late
     return Later(shape, (), torch.int16, read)
 
 
+def _attend(node: Attend, spiking: bool, affinities: Later, v: Later) -> Later | None:
+    if not spiking or (affinities.dtype, v.dtype) != (torch.int16, torch.uint8):
+        return None
+    (batch, heads, queries, keys), channels = affinities.shape, v.shape[2]
+    if v.shape[:2] != (batch, keys) or channels % heads:
+        raise ValueError(f"affinities {list(affinities.shape)} do not fit v {list(v.shape)}")
+    fire = spiking_neurons.fire_on_means(
+        cpu_sources.charge_heads(affinities, v, node.window),
+        lambda data: node.threshold(affinities.read(data)).numpy().ravel(),
+        node.window,
+    )
+
+    def read(data: Any) -> Tensor:
+        times = fire(data).reshape(-1, batch, heads, queries).transpose(1, 3, 2, 0)
+        return torch.from_numpy(np.ascontiguousarray(times).reshape(batch, queries, channels))
+
+    return Later((batch, queries, channels), (), torch.uint8, read)
+
+
 def _permute(node: Permute, spiking: bool, x: Value) -> Charge | None:
     return x.permuted(node.axes) if isinstance(x, Charge) else None
 
@@ -232,6 +251,7 @@ PLANNERS: dict[type[Node], Callable[..., Value | None]] = {
     SumPool: _pool,
     Affinity: _affinities,
     MaskedAffinity: _affinities,
+    Attend: _attend,
     Permute: _permute,
     Reshape: _reshape,
     Take: _take,

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lapis_snn.ops.jit import lean_kernel, parallel_for
 from lapis_snn.ops.lanes import if_at_least, length, put, put_sized, store, take, take_sized, zeros
-from lapis_snn.ops.memory import empty
+from lapis_snn.ops.memory import empty, scratch
 from lapis_snn.ops.rows import in_order
 
 #: Columns that a finisher takes at once, and their bytes in int64.
@@ -28,7 +28,7 @@ STRIP, STRIP_BYTES = 16, 128
 #: A source may write this many columns beyond its block.
 SPARE_COLUMNS = 64
 
-_SUMS_AT_ONCE, _WORK_A_THREAD = 2**16, 2**16
+_SUMS_AT_ONCE, _WORK_A_THREAD = 2**16, 2**18
 _STORED = {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.int64}
 
 
@@ -369,7 +369,7 @@ def _after_source(source: Source, rows: int, columns: int, kernel: Any) -> Calla
     pitch = (math.ceil((width + SPARE_COLUMNS) / STRIP) | 1) * STRIP
 
     def work(start: int, stop: int, inputs: Any, arguments: Any) -> None:
-        sums = empty((height, pitch), source.dtype)
+        sums = scratch((height, pitch), source.dtype)
         block, size = as_bytes(sums)
         for top, bottom, left, right in blocks[start:stop]:
             source.kernel(top, bottom, left, right, *inputs, sums)

@@ -5,6 +5,7 @@ training step would then grow the heap by half, and spend a fifth of its time on
 """
 
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 
 _PAGE = 4096
+_this_thread = threading.local()
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> ndarray:
@@ -21,6 +23,14 @@ def empty(shape: tuple[int, ...], dtype: Any) -> ndarray:
     block = np.empty(size + _PAGE, np.uint8)
     start = -block.ctypes.data % _PAGE
     return block[start : start + size].view(dtype).reshape(shape)
+
+
+def scratch(shape: tuple[int, ...], dtype: Any) -> ndarray:
+    """`empty`, but always in the same memory of this thread, which so stays in its cache."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if len(getattr(_this_thread, "memory", ())) < size:
+        _this_thread.memory = empty((size,), np.uint8)
+    return np.ndarray(shape, dtype, _this_thread.memory)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

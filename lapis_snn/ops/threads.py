@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import torch
 
 _importing_process = os.getpid()
 _TeamJob = ctypes.CFUNCTYPE(None, ctypes.py_object)
-_call_job = _TeamJob(lambda job: job())
+_this_thread = threading.local()
 
 
 def parallel_for(body: Callable[..., None], count: int, *args: Any, grain: int = 1) -> None:
@@ -51,6 +52,16 @@ def _take(ranges: deque[tuple[int, int]]) -> tuple[int, int] | None:
         return ranges.popleft()
     except IndexError:
         return None
+
+
+@_TeamJob
+def _call_job(job: Callable[[], None]) -> None:
+    if not hasattr(_this_thread, "is_kept"):
+        # ctypes would make and destroy Python's state for this thread in every call, which maps
+        # memory each time. A claim that is never given back keeps the state.
+        ctypes.pythonapi.PyGILState_Ensure()
+        _this_thread.is_kept = True
+    job()
 
 
 def _run_on_threads(work: Callable[[], None], threads: int) -> None:

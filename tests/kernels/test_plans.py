@@ -11,7 +11,7 @@ from lapis_snn import graph
 from lapis_snn.converters import freeze, quantize, to_snn
 from lapis_snn.functional.coding import Coding
 from lapis_snn.graph.plans import by_kernels
-from lapis_snn.ops import integer
+from lapis_snn.ops import charges, integer
 from lapis_snn.ops.integer.cpu_products import multiplies_bytes
 from lapis_snn.ops.spiking import cpu_sources
 
@@ -118,6 +118,19 @@ def test_a_pool_weighs_its_members(axis):
     assert torch.equal(run(node, False, membrane), expected)
 
 
+@pytest.mark.parametrize("normalize", ["exact", "pow2"])
+@pytest.mark.parametrize("keys", [1, 37, 700])
+def test_attending_neurons_fire_at_the_rounded_mean(normalize, keys):
+    coding, weights = Coding(20), torch.randint(1, 2**15, (2, 3, 5, keys), dtype=torch.int16)
+    v = random_codes(coding, 2, keys, 3 * 7)
+    total = weights.sum(3, keepdim=True).double()
+    total = total if normalize == "exact" else total.log2().round().exp2()
+    means = weights.double() @ v.double().unflatten(2, (3, 7)).transpose(1, 2) / total
+    expected = (means + 0.5).floor().clamp(max=20).byte().transpose(1, 2).flatten(2)
+    node = graph.Attend("mixed", ["a", "v"], "spikes", (5, 21), 20, 20, normalize=normalize)
+    assert torch.equal(run(node, True, weights, coding.times(v)), coding.times(expected))
+
+
 class Mobile(nn.Module):
     """Residual streams, a depthwise layer, a gate, pools, and a norm between permutations."""
 
@@ -158,7 +171,16 @@ def by_definition(network, x):
     return values[node.name]
 
 
-def test_plans_serve_batches_of_any_size_in_any_order(network):
+@pytest.fixture(params=[1, 3])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(charges, "_WORK_A_THREAD", 1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_plans_serve_batches_of_any_size_in_any_order(network, threads):
     for samples in (3, 1, 3, 0, 7, 1):
         x = torch.randn(samples, 3, 14, 10)
         expected = by_definition(network, x)

@@ -3,6 +3,7 @@
 import math
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ GUARD_BITS = 3
 LARGEST_AFFINITY = 2 ** (MANTISSA_BITS + GUARD_BITS) - 1
 
 # The smallest integers above 2^(k + 1/2): a sum that reaches m of them rounds to 2^m.
-_HALF_OCTAVES = [math.isqrt(2 ** (2 * k + 1)) + 1 for k in range(48)]
+_HALF_OCTAVES = np.array([math.isqrt(2 ** (2 * k + 1)) + 1 for k in range(48)])
 
 
 def affinity_table(tau: Tensor, longest: int) -> tuple[Tensor, Tensor]:
@@ -176,7 +177,8 @@ class Mixing(Tokenwise, Neurons, saved=False):
         total = _row_sums(affinities)
         if self.normalize == "exact":
             return total
-        return 1 << torch.bucketize(total, total.new_tensor(_HALF_OCTAVES), right=True)
+        limits = torch.from_numpy(_HALF_OCTAVES).to(total.device)
+        return 1 << torch.bucketize(total, limits, right=True)
 
     def schedule(self, stages: dict[str, int]) -> int:
         return _wait_for_weights(self, stages) + 1

@@ -12,21 +12,21 @@ from torch.nn.functional import pad
 
 from lapis_snn.ops.integer import reference
 from lapis_snn.ops.jit import kernel, parallel_for, step
+from lapis_snn.ops.lanes import spare_registers
 from lapis_snn.ops.rows import as_array
 from lapis_snn.ops.vector import LANES, WORD, add_distance, no_distance, store_distance, word_row
 
 #: With more, the portable form's 16-bit sums could overflow.
 MOST_CHANNELS = 1024
 _PAIRS_A_THREAD, _QUERIES = 2**14, 16
+_NO_MASK = np.zeros((0,) * 5, np.int64), np.zeros(0, np.int64), np.zeros((0,) * 5, bool)
 
 
 def distances(q: Tensor, k: Tensor) -> Tensor:
     (groups, queries, channels), keys = q.shape, k.shape[1]
     if channels > MOST_CHANNELS:
         return reference.distances(q, k)
-    to_words = 0, -channels % WORD
-    q_words = as_array(pad(q, to_words)).view(np.uint64)
-    k_words = as_array(pad(k, (*to_words, 0, -keys % LANES))).view(np.uint64)
+    q_words, k_words = _words(as_array(q)), _words(as_array(pad(k, (0, 0, 0, -keys % LANES))))
     k_words = k_words.reshape(groups, math.ceil(keys / LANES), LANES, q_words.shape[2])
     apart = np.empty((groups, queries, keys), np.int64)
     parallel_for(_distances, groups, q_words, k_words.swapaxes(2, 3).copy(), apart)
@@ -46,24 +46,28 @@ def affinities_of_codes(
     (*groups, queries, channels), keys, heads = q.shape, k.shape[2], len(tables[1])
     if k.shape != (*groups, keys, channels):
         raise ValueError(f"q {list(q.shape)} does not fit k {list(k.shape)}")
-    by_head = (x.unflatten(3, (heads, channels // heads)) for x in (q, k))
-    spare = -(channels // heads) % WORD
-    words = [as_array(pad(x, (0, spare)) if spare else x).view(np.uint64) for x in by_head]
+    words = [_words(as_array(x).reshape(*x.shape[:3], heads, channels // heads)) for x in (q, k)]
     affinities = np.empty((*groups, heads, queries, keys), np.int16)
-    delays, shifts, hidden = mask or (q.new_zeros(size) for size in (1, 0, 1))
 
     def pairs(x: Tensor) -> ndarray:
         x = x[(None,) * (5 - x.dim())]
         return as_array(x.expand(*x.shape[:4], keys))
 
-    arrays = (
-        as_array(tables[0].short().expand_as(tables[1])),
-        as_array(tables[1].long()),
-        guard_bits,
-    )
-    masks = pairs(delays.long()), as_array(shifts.long()), pairs(hidden.bool())
-    parallel_for(_of_codes, math.prod(groups) * heads, *words, *arrays, *masks, affinities)
+    arrays = as_array(tables[0].short().expand_as(tables[1])), as_array(tables[1].long())
+    masks: Any = _NO_MASK
+    if mask:
+        masks = pairs(mask[0].long()), as_array(mask[1].long()), pairs(mask[2].bool())
+    arguments = *words, *arrays, guard_bits, *masks, affinities
+    grain = math.ceil(_PAIRS_A_THREAD / max(1, queries * keys))
+    parallel_for(_of_codes, math.prod(groups) * heads, *arguments, grain=grain)
     return torch.from_numpy(affinities)
+
+
+def _words(codes: ndarray) -> ndarray:
+    """The last axis in whole words, filled up with zeros."""
+    if spare := -codes.shape[-1] % WORD:
+        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, spare)])
+    return codes.view(np.uint64)
 
 
 def affinities_of_scores(scores: Tensor, shifts: Tensor, table: Tensor) -> Tensor:
@@ -90,11 +94,14 @@ def _distances(start: int, stop: int, q: ndarray, k: ndarray, apart: ndarray) ->
 @step
 def _measure(q: ndarray, k: ndarray, apart: ndarray) -> None:
     for block in range(len(k)):
-        for query in range(len(q)):
-            sums = no_distance()
+        # Two queries share each read of the keys.
+        for first in range(0, len(q), 2):
+            second, a, b = min(first + 1, len(q) - 1), no_distance(), no_distance()
             for word in range(q.shape[1]):
-                sums = add_distance(sums, word_row(k[block], word), q[query, word])
-            store_distance(apart, query, block * LANES, sums)
+                keys = word_row(k[block], word)
+                a, b = add_distance(a, keys, q[first, word]), add_distance(b, keys, q[second, word])
+            store_distance(apart, first, block * LANES, a)
+            store_distance(apart, second, block * LANES, b)
 
 
 @kernel
@@ -158,6 +165,8 @@ def _leak(
         nearest = min(nearest, distances[key])
     least = octaves[min(np.uint64(nearest), last)]
     for key in range(len(distances)):
+        # LLVM would gather vectors from the tables, which is slower than one read at a time.
+        spare_registers(affinities)
         place = min(np.uint64(distances[key]), last)
         affinities[key] = mantissas[place] << guard_bits >> min(octaves[place] - least, 15)
 

@@ -22,7 +22,7 @@ def integrate(times: Tensor, weights: Tensor, window: int, signed: bool = False)
         raise ValueError(f"spikes {list(times.shape)} do not fit weights {list(weights.shape)}")
     places = np.arange(rows) * taps, np.arange(groups) * rows * taps, np.arange(taps)
     fields = Fields(lambda _: as_array(times.byte()).ravel(), *places)
-    source = cpu_sources.charge_fields(fields, as_array(weights.mT), window, signed)
+    source = cpu_sources.charge_fields(fields, Later.of(weights.mT), window, signed)
     sums = Layout.along(1, (rows, groups * weights.shape[2])).holding(source).tensor().read(None)
     return sums.unflatten(1, (groups, -1)).transpose(0, 1)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from lapis_snn.ops.charges import STRIP, STRIP_BYTES, Charge, Later
+from lapis_snn.ops.charges import STRIP, STRIP_BYTES, Charge, Later, Read
 from lapis_snn.ops.integer.cpu_norms import charge_token, normed, token_moments
 from lapis_snn.ops.integer.reference import FRACTION_BITS, TOKEN_BITS
 from lapis_snn.ops.jit import kernel, lean_kernel, step
@@ -24,6 +24,19 @@ def fire(membrane: Charge, threshold: Tensor, top: int, head_start: Tensor | int
     dtype = np.int32 if thresholds.max(initial=0) < _NARROW_BELOW else np.int64
     constants = x.gain, x.bias + x.layout.by_column(head_start), thresholds.astype(dtype), top
     return x.fired(_fire, lambda: constants)
+
+
+def fire_on_means(sums: Charge, totals: Read, top: int) -> Read:
+    """The matrix of times for ``sums / totals``, rounded. Each batch brings its columns' totals."""
+    size, finish = sums.layout.size, sums.finisher(_fire)
+
+    def read(data: Any) -> ndarray:
+        thresholds, times = totals(data), np.empty(size, np.uint8)
+        dtype = np.int32 if thresholds.max(initial=0) < _NARROW_BELOW else np.int64
+        finish(data, sums.gain, sums.bias + (thresholds >> 1), thresholds.astype(dtype), top, times)
+        return times
+
+    return read
 
 
 def fire_on_quotients(

@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 
-from lapis_snn.ops.charges import STRIP, Later, Source
+from lapis_snn.ops.charges import STRIP, Charge, Later, Layout, Source
 from lapis_snn.ops.fields import Fields, Windows, channel_fields, fields_of
+from lapis_snn.ops.rows import as_array
 from lapis_snn.ops.spiking import cpu_synapses, cpu_tables
 
 #: Rows that share one packing of the weights, and one filling of their tables.
@@ -21,7 +23,8 @@ def charge(
 
     The padding's times are ``fill``. The taps' last axis is the channels.
     """
-    return charge_fields(fields_of(times, windows, fill, len(weights)), weights, window, signed)
+    fields = fields_of(times, windows, fill, len(weights))
+    return charge_fields(fields, Later.of(torch.from_numpy(weights)), window, signed)
 
 
 def charge_channels(
@@ -34,13 +37,29 @@ def charge_channels(
     return Source(cpu_tables.charge_channels, lambda data: (values(data), *rest), np.int32, *shape)
 
 
-def charge_fields(fields: Fields, weights: ndarray, window: int, signed: bool) -> Source:
+def charge_heads(affinities: Later, v: Later, window: int) -> Charge:
+    """What the times ``v[B, M, C]`` charge through ``affinities[B, heads, N, M]``.
+
+    A channel of a head plays the part of a sample, and a query that of a neuron. So the result is
+    ``[C / heads, B * heads * N]``.
+    """
+    (batch, heads, queries, keys), channels = affinities.shape, v.shape[2]
+    width, groups = channels // heads, batch * heads
+    firsts = np.arange(batch)[:, None] * keys * channels + np.arange(heads) * width
+    places = np.arange(width), firsts.ravel(), np.arange(keys) * channels
+    fields = Fields(lambda data: as_array(v.read(data)).ravel(), *places)
+    weights = affinities.then(lambda x: x.flatten(0, 1), (groups, queries, keys))
+    layout = Layout.along(1, (width, groups * queries))
+    return layout.holding(charge_fields(fields, weights, window, False))
+
+
+def charge_fields(fields: Fields, weights: Later, window: int, signed: bool) -> Source:
     """The same for any fields, and weights of 8 or 16 bits."""
     (_, neurons, taps), lines = weights.shape, 1 + signed
-    is_narrow = weights.itemsize == 1 and taps * window * 128 < 2**31
+    is_narrow = weights.dtype == torch.int8 and taps * window * 128 < 2**31
 
     def read(data: Any) -> tuple[Any, ...]:
-        return fields.read(data), *fields[1:], weights, window, lines
+        return fields.read(data), *fields[1:], as_array(weights.read(data)), window, lines
 
     if is_narrow and _tables_pay(len(fields.starts), neurons, taps, window, lines):
         tile = cpu_tables.NEURONS
