@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lapis_snn.datasets import CIFAR10DVS, DiskCache, RandomFlip, RandomShift, ToFrames
 from lapis_snn.neurons.snntorch import LapisAttention, Sustain, TTFSLeaky, firing_report, reset
 
-NEURONS = {"beta": 0.2, "threshold": 1.4}
+NEURONS = {"beta": 1.0, "threshold": 1.4}
 
 
 class CifarNet(nn.Module):

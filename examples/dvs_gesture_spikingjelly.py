@@ -32,7 +32,7 @@ class GestureNet(nn.Module):
         self.attention = LapisAttention(
             64, 2, TTFSLIFNode, layout="TBCHW", tau=6.0, window=window, detach_reset=True
         )
-        self.sustain = Sustain(window)
+        self.sustain = Sustain(window, causal=True)
         # A coarse grid is kept, since left and right tell gestures apart.
         self.pool = nn.AdaptiveAvgPool2d(4)
         self.head = nn.Linear(64 * 4 * 4, len(DVSGesture.classes))
@@ -48,7 +48,7 @@ class GestureNet(nn.Module):
 def stage(inputs: int, outputs: int, window: int) -> nn.Sequential:
     return nn.Sequential(
         layer.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-        Sustain(window),
+        Sustain(window, causal=True),
         layer.MaxPool2d(2),
         layer.BatchNorm2d(outputs),
         TTFSLIFNode(detach_reset=True, window=window),

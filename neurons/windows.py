@@ -40,18 +40,22 @@ class Sustain(nn.Module):
 
     Args:
         window: Start from zero every so many steps. By default the whole input is one window.
+        causal: Let each step see only the currents so far. Otherwise every step gets the window's
+            mean, so that no neuron fires before it has heard all of its inputs. That is more
+            accurate, but on a chip each such layer answers one window later.
 
-    >>> Sustain(window=3)(torch.tensor([1, 0, 0, 0, 0, 1])).tolist()
-    [1, 1, 1, 0, 0, 1]
+    >>> spikes = torch.tensor([1.0, 0.0, 0.0, 1.0])
+    >>> Sustain(window=2, causal=True)(spikes).tolist(), Sustain(window=2)(spikes).tolist()
+    ([1.0, 1.0, 0.0, 1.0], [1.0, 1.0, 0.5, 0.5])
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(self, window: int | None = None, *, causal: bool = False) -> None:
         super().__init__()
-        self.window = checked_window(window)
+        self.window, self.causal = checked_window(window), causal
 
     def extra_repr(self) -> str:
-        return f"window={self.window}"
+        return f"window={self.window}, causal={self.causal}"
 
     def forward(self, currents: Tensor) -> Tensor:
-        windows = currents.split(self.window or len(currents))
-        return torch.cat([window.cumsum(0) for window in windows])
+        held = [window.cumsum(0) for window in currents.split(self.window or len(currents))]
+        return torch.cat(held if self.causal else [(x.sum(0) / len(x)).expand_as(x) for x in held])

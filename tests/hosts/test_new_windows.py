@@ -162,8 +162,11 @@ def test_the_energy_of_two_windows_is_twice_that_of_each(host, fire_once):
     assert both.window == 2 * WINDOW
 
 
-def test_a_sustained_spike_gives_its_code_at_the_end_of_each_window(host):
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_sustained_spike_gives_its_code_at_the_end_of_each_window(host, causal):
     codes = torch.tensor([[3, 1, 0], [0, 2, 3]])
     spikes = torch.cat([encode_ttfs(window, WINDOW) for window in codes])
-    charges = host.ours.Sustain(WINDOW)(spikes).unflatten(0, (2, WINDOW)).sum(1)
-    assert charges.tolist() == codes.tolist()
+    currents = host.ours.Sustain(WINDOW, causal=causal)(spikes).unflatten(0, (2, WINDOW))
+    torch.testing.assert_close(currents.sum(1), codes.float())
+    first = (codes == WINDOW).float() if causal else codes / WINDOW
+    torch.testing.assert_close(currents[:, 0], first)
