@@ -104,9 +104,13 @@ class Clock:
         return self.input_at(events, (busy[held.argmax()] + 1) * self.frame if len(busy) else 0)
 
     def random_input(self, events: PlacedEvents, random: np.random.Generator) -> Tensor:
-        """The input at a random time, which is as likely as the input is rich in events."""
-        shown = int(random.choice(events.times)) if len(events.times) else 0
-        return self.input_at(events, shown + 1 + int(random.integers(self.frames * self.frame)))
+        """The input at a random time, soon after a random event.
+
+        Early times are the likelier, since an action is hardest to tell when it has just begun.
+        """
+        which, delay = random.random(2) ** 2
+        shown = int(events.times[int(which * len(events.times))]) if len(events.times) else 0
+        return self.input_at(events, shown + 1 + int(delay * self.frames * self.frame))
 
 
 class FrameCounter:

@@ -164,7 +164,7 @@ RECIPES = {
     "folder": replace(_PHOTOGRAPHS, epochs=20, batch_size=32),
     "nmnist": Recipe(epochs=15, batch_size=32, frames=4, shift=1 / 16),
     "recordings": Recipe(epochs=20, batch_size=32, frames=4, shift=1 / 16),
-    "stream": Recipe(epochs=40, batch_size=32, frames=4, frame_ms=50, shift=1 / 16),
+    "stream": Recipe(epochs=80, batch_size=32, frames=4, frame_ms=50, shift=1 / 16),
     "ncars": replace(_PHOTOGRAPHS, patch=8, frames=1, epochs=8, batch_size=64),
     "dvs-gesture": _PUBLISHED_EVENTS,
     "cifar10-dvs": replace(_PUBLISHED_EVENTS, epochs=100),

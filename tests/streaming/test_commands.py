@@ -11,6 +11,7 @@ from lapis_snn import load, plot
 from lapis_snn.cli import main
 from lapis_snn.cli.starting_models import new_model
 from lapis_snn.datasets import EventPreprocessing, load_split, read_events
+from lapis_snn.datasets.events.clock import Clock, PlacedEvents
 from lapis_snn.streaming import Stream
 from lapis_snn.training import RECIPES, evaluate, evaluate_stream, train
 from lapis_snn.training.augmentation import RandomMoments
@@ -147,6 +148,14 @@ def test_training_draws_moments_by_the_seed_alone(folder):
     drawn = [RandomMoments(split, [seed % 40])[0][0] for seed in range(41)]
     assert torch.equal(drawn[0], drawn[40])
     assert len({int(x.sum((0, 1)).argmax()) for x in drawn}) >= 8
+
+
+def test_training_favours_the_start_of_an_action():
+    clock, random = Clock((2, 1, 100), 10, 1, 1), np.random.default_rng(0)
+    events = PlacedEvents(np.arange(100) * 10, np.arange(100))
+    shown = [int(clock.random_input(events, random).argmax()) for _ in range(2000)]
+    # The square of a uniform number has the median 1/4.
+    assert np.median(shown) == pytest.approx(25, abs=3)
 
 
 def test_a_score_counts_the_decisions_at_the_middle_and_the_end(tmp_path):
