@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from benchmarks.harness import print_table
-from benchmarks.studies.pretrained import BATCH, SIMULATED, classes, remembered
+from benchmarks.studies.pretrained import SIMULATED, classes, remembered
 from lapis_snn import apply_uncert, energy, load, save
+from lapis_snn.cli.convert import augmented_images
 from lapis_snn.converters import freeze, load_pretrained, to_snn, verify
 from lapis_snn.converters.passes.dead_zones import DeadZones
 from lapis_snn.converters.passes.sample import spread
@@ -61,16 +61,12 @@ def score(
     }
 
 
-def distilled(qnn: Any, teacher: Any, photos: list[Path], sparsity: float) -> Any:
+def distilled(qnn: Any, teacher: Any, photos: list[Path], sparsity: float, epochs: int) -> Any:
     torch.manual_seed(0)
-    shown = DataLoader(
-        photos, BATCH, shuffle=True, collate_fn=lambda x: torch.stack([*map(qnn.preprocessing, x)])
+    shown = augmented_images(photos, qnn.preprocessing, seed=0)
+    return distill(
+        qnn, teacher, shown, epochs=epochs, sparsity=sparsity or None, amp=True, progress=True
     )
-    # The teacher and the gradients use bfloat16 where the processor has it, which is quicker.
-    torch.set_float32_matmul_precision("medium")
-    qnn = distill(qnn, teacher, shown, sparsity=sparsity or None, progress=True)
-    torch.set_float32_matmul_precision("highest")
-    return qnn
 
 
 @torch.no_grad()
@@ -93,8 +89,7 @@ def measure(args: argparse.Namespace) -> None:
     def sparse(sparsity: float) -> Any:
         kept = args.cache / f"{name}-{sparsity}.safetensors"
         if args.distill and not kept.exists():
-            shown = [photos[at] for at in spread(len(photos), args.distill)]
-            save(distilled(qnn, load_pretrained(args.model), shown, sparsity), kept)
+            save(distilled(qnn, load_pretrained(args.model), photos, sparsity, args.distill), kept)
         elif sparsity and not kept.exists():
             zones = copy.deepcopy(priced())
             zones.reach(sparsity)
@@ -152,7 +147,7 @@ def main() -> None:
         measuring.add_argument(name, type=Path)
     measuring.add_argument("--sparsities", type=float, nargs="+", default=[0.0])
     measuring.add_argument("--keep", type=float, nargs="+", default=[1.0], help="of the tokens")
-    measuring.add_argument("--distill", type=int, metavar="N", help="on N photographs, once each")
+    measuring.add_argument("--distill", type=int, metavar="EPOCHS", help="as `convert --amp` does")
     measuring.add_argument(
         "--cache", type=Path, required=True, help="a folder for this model alone"
     )

@@ -45,7 +45,7 @@ from lapis_snn.training.evaluation import batches, progress_bar
 _DEFAULTS = {"window": 63, "input_window": MAX_WINDOW, "attention": "lapis", "normalize": "exact"}
 _FEWEST_IMAGES, _MOST_CALIBRATING, _MOST_COMPARED, _VERIFIED = 8, 512, 64, 8
 _BATCH = 8
-_OF_DISTILLING = ("via", "spike_penalty")
+_OF_DISTILLING = ("via", "spike_penalty", "amp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,6 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--via", type=positive, nargs="+", metavar="N", help="longer windows to distill at first"
     )
     group.add_argument("--spike-penalty", type=float, metavar="X", help="of --distill, such as 1")
+    group.add_argument("--amp", action="store_true", help="mixed precision, in bfloat16")
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -165,7 +166,8 @@ def _from_pretrained(
     if windows != sorted(windows, reverse=True):
         raise ValueError(f"--via must fall to the window, {windows[-1]}; got {args.via}")
     check_window(windows[0])
-    recipe = replace(RECIPES["pretrained"], spike_penalty=args.spike_penalty or 0.0, zoom=1.5)
+    # A recipe checks its settings.
+    penalty = Recipe(spike_penalty=args.spike_penalty or 0.0).spike_penalty
     settings["window"] = windows[0]
     if args.save_qnn and check_output(args.save_qnn).resolve() == as_path(args.out).resolve():
         raise ValueError("--save-qnn and --out name the same file; give each its own")
@@ -201,11 +203,9 @@ def _from_pretrained(
     with unreported():
         qnn = quantize(model, images, weight_bits=bits, **settings)
     if args.distill:
-        shown = _augmented(rest, model.preprocessing, recipe, args.seed)
-        stages: Any = {"epochs": args.distill, "windows": windows, "progress": True}
-        qnn = distill(
-            qnn, model, shown, sparsity=args.sparsity, spike_penalty=recipe.spike_penalty, **stages
-        )
+        shown = augmented_images(rest, model.preprocessing, args.seed)
+        aims: Any = {"windows": windows, "sparsity": args.sparsity, "spike_penalty": penalty}
+        qnn = distill(qnn, model, shown, epochs=args.distill, amp=args.amp, progress=True, **aims)
     if args.save_qnn:
         save(qnn, args.save_qnn)
     better = [f"--{key.replace('_', '-')} {x}" for key, x in better_settings(qnn).items()]
@@ -213,9 +213,9 @@ def _from_pretrained(
     return model, freeze(qnn, target=args.target), unseen, better
 
 
-def _augmented(paths: Any, preprocessing: Any, recipe: Recipe, seed: int) -> Iterable[Tensor]:
+def augmented_images(paths: Any, preprocessing: Any, seed: int) -> Iterable[Tensor]:
     """Batches in which each epoch shows the images in another order, and from another view."""
-    random = np.random.default_rng(seed)
+    random, recipe = np.random.default_rng(seed), replace(RECIPES["pretrained"], zoom=1.5)
 
     def read(chosen: list[Path]) -> Tensor:
         return augment(torch.stack(list(map(preprocessing, chosen))), recipe, random, events=False)

@@ -118,7 +118,6 @@ class QuantizedLinear(RoundedSynapses, nn.Linear):
             or not all(map(_is_plain_float32, tensors))
             or x.shape[-1:] != self.weight.shape[1:]
             or x.numel() * len(self.weight) < _PRODUCTS_WORTH_BYTES
-            or torch._C._is_any_autocast_enabled()
             or (grid := GRIDS.get(x.untyped_storage())) is None
         ):
             return None

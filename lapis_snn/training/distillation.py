@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from lapis_snn.hosts.running import device_of
 from lapis_snn.nn import InputQuantizer, LapisAttention, Quantizer
 from lapis_snn.nn.converted_attention import ConvertedAttention, DistanceAttention
 from lapis_snn.nn.network import Layer, Network
+from lapis_snn.nn.synapses import RoundedSynapses
 from lapis_snn.training.divergence import Watch
 from lapis_snn.training.evaluation import progress_bar
 from lapis_snn.training.optimizers import learning_rate as rate_at
@@ -42,7 +44,8 @@ def distill(
     windows: Sequence[int] = (),
     sparsity: float | None = None,
     spike_penalty: float = 0.0,
-    learning_rate: float = 0.0004,
+    learning_rate: float | None = None,
+    amp: bool = False,
     progress: bool = False,
 ) -> Qnn:
     """Quantisation-aware training on a teacher's results and features, with no labels.
@@ -63,8 +66,10 @@ def distill(
         sparsity: As in `quantize`, but reached gradually. None keeps what the QNN has.
         spike_penalty: The weight of the share of neurons that fire, against squared errors of
             about 0.1. ``sparsity`` saves far more.
-        learning_rate: The peak, as a share of each tensor's root mean square. Five times the
-            default spoils a pretrained transformer, but a small network may need more.
+        learning_rate: The peak, as a share of each tensor's root mean square. By default it is
+            0.0004, or 0.0012 for weights of fewer than 8 bits. Five times that spoils a pretrained
+            transformer, but a small network may need more.
+        amp: Compute in bfloat16 where autocast finds that safe, as in `train`.
         progress: Show progress bars.
 
     Returns:
@@ -82,7 +87,7 @@ def distill(
     recipe = Recipe(
         epochs=check_count("epochs", epochs),
         optimizer="scaled-adamw",
-        learning_rate=learning_rate,
+        learning_rate=_usual_rate(qnn) if learning_rate is None else learning_rate,
         weight_decay=0.0,
         sparsity=sparsity,
         spike_penalty=spike_penalty,
@@ -101,10 +106,16 @@ def distill(
             shorten_window(qnn, window)
             updates = recipe.epochs * len(batches)
             adjust = partial(_adjust, schedule, stage * updates, len(windows) * updates)
-            _stage(student, batches, recipe, f"window {window}", adjust, progress)
+            _stage(student, batches, recipe, f"window {window}", adjust, amp, progress)
         schedule.finish()
     qnn.zero_grad()
     return qnn
+
+
+def _usual_rate(qnn: nn.Module) -> float:
+    """A weight starts on a level, and changes nothing until it is halfway to the next."""
+    bits = [x.weight_bits for x in qnn.modules() if isinstance(x, RoundedSynapses)]
+    return 0.0012 if bits and max(bits) < 8 else 0.0004
 
 
 def check_stages(window: int, windows: Sequence[int]) -> None:
@@ -170,6 +181,7 @@ def _stage(
     recipe: Recipe,
     title: str,
     adjust: Callable[[int], None],
+    amp: bool,
     progress: bool,
 ) -> None:
     device, optimizers = device_of(student), make_optimizers(student.qnn, recipe)
@@ -180,7 +192,8 @@ def _stage(
         for step, x in enumerate(each, epoch * len(batches)):
             adjust(step)
             student.zero_grad()
-            loss = student(to_device(x, device))[1]
+            with torch.autocast(device.type, torch.bfloat16) if amp else nullcontext():
+                loss = student(to_device(x, device))[1]
             loss.backward()
             losses.append(loss.detach())
             watch.gradients(losses[-1])

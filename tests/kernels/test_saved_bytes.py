@@ -90,10 +90,18 @@ def test_a_weight_that_is_not_a_number_reaches_the_result():
     assert layer(quantizer(x))[..., 3].isnan().all()
 
 
-def test_autocast_still_decides_the_type():
+@on_x86
+def test_autocast_shortens_only_the_products_of_the_gradients():
     quantizer, layer, x = coded_layer()
+    inputs = [x, *layer.parameters()]
+    expected = with_gradients(in_floats(layer, quantizer(x)), inputs)
     with torch.autocast("cpu"):
-        assert layer(quantizer(x)).dtype == torch.bfloat16
+        y = layer(quantizer(x))
+    found = with_gradients(y, inputs)
+    assert_alike(found[:1], expected[:1])
+    for short, whole in zip(found[1:3], expected[1:3], strict=True):
+        # bfloat16 keeps 8 bits, and float32 24.
+        assert 2**-14 < (short - whole).norm() / whole.norm() < 2**-7
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

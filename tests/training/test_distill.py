@@ -42,16 +42,25 @@ def x():
     return torch.randn(1024, 6)
 
 
-def test_it_comes_nearer_to_the_teacher_on_other_samples_and_changes_neither(model, x):
+@pytest.mark.parametrize("amp", [False, True])
+def test_it_comes_nearer_to_the_teacher_on_other_samples_and_changes_neither(model, x, amp):
     qnn, unseen = quantize(model, [x], window=63), [torch.randn(512, 6)]
     with torch.no_grad():
         qnn["mlp.3"].weight.mul_(0.3)
     before = copy.deepcopy([qnn.state_dict(), model.state_dict()])
     with torch.no_grad():
-        trained = distill(qnn, model, iter(x.split(32)), epochs=3, learning_rate=0.05)
+        trained = distill(qnn, model, iter(x.split(32)), epochs=3, learning_rate=0.05, amp=amp)
     assert compare(model, trained, unseen).error < compare(model, qnn, unseen).error / 2
     torch.testing.assert_close([qnn.state_dict(), model.state_dict()], before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("bits", "rate"), [(8, 0.0004), (6, 0.0012)])
+def test_coarser_weights_learn_at_a_higher_rate(model, x, bits, rate):
+    qnn = quantize(model, [x], window=15, weight_bits=bits)
+    # Adam's first step moves every parameter by the rate, and that of a logarithm is not scaled.
+    moved = distill(qnn, model, [x])["add.codes"].log_step - qnn["add.codes"].log_step
+    assert abs(moved.item()) == pytest.approx(rate, rel=0.01)
 
 
 def test_the_loss_is_the_relative_error_of_the_results_the_heads_input_and_the_stream(model, x):

@@ -1,6 +1,7 @@
 """A linear layer on a quantiser's output, which multiplies bytes and keeps bytes for its gradients.
 
 It equals ``linear(x, levels * spacing / gains, bias)`` but for that product's rounding errors.
+Under autocast the result is the same, and only the gradients' products take the shorter floats.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from lapis_snn.ops.backends import without_autocast
 from lapis_snn.ops.charges import Later, Layout
 from lapis_snn.ops.fields import Windows
 from lapis_snn.ops.integer.cpu_products import multiplies_bytes, weigh
@@ -73,8 +75,11 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         whole = levels.to(torch.int8)
         slope = spacing[:, 0].double() * coded.scales[0] / coded.gains[0]
-        offset = -slope * (levels @ coded.zero_points) + (0 if bias is None else bias)
+        with without_autocast(x.device):
+            offset = -slope * (levels @ coded.zero_points) + (0 if bias is None else bias)
         ctx.save_for_backward(x, weight, *coded[:4], whole, spacing)
+        # The type that autocast, if it is on, gives a product.
+        ctx.dtype = (x.new_empty(0, 0) @ x.new_empty(0, 0)).dtype
         out = _weigh_and_scale(coded, whole, slope, offset)
         # Autograd would refuse in-place changes to a view.
         return out.resize_(*x.shape[:-1], len(whole))
@@ -83,12 +88,12 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, codes, scales, zero_points, gains, whole, spacing = ctx.saved_tensors
         grad, wanted = grad.reshape(len(codes), -1), ctx.needs_input_grad
-        grad_x = grad_weight = None
+        short, grad_x, grad_weight = grad.to(ctx.dtype), None, None
         if wanted[0]:
             rounded = whole.float().mul_(spacing).div_(gains)
-            grad_x = (grad @ refill(weight, rounded)).view(x.shape)
+            grad_x = (short @ refill(weight, rounded).to(short)).view(x.shape)
         if wanted[1]:
-            grad_weight = grad.T @ refill(x, _values(codes, scales, zero_points))
+            grad_weight = short.T @ refill(x, _values(codes, scales, zero_points)).to(short)
         return grad_x, grad_weight, grad.sum(0) if wanted[2] else None, None, None, None
 
 
