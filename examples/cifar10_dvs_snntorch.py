@@ -94,7 +94,7 @@ def load(args: argparse.Namespace) -> tuple[DataLoader, DataLoader]:
 
 def train(net: nn.Module, batches: DataLoader, args: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(net.parameters(), lr=3e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(batches))
     for epoch in range(1, args.epochs + 1):
         total = 0.0
         for frames, labels in batches:
@@ -103,8 +103,8 @@ def train(net: nn.Module, batches: DataLoader, args: argparse.Namespace) -> None
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            schedule.step()
             total += loss.item()
-        schedule.step()
         print(f"epoch {epoch}: loss {total / len(batches):.3f}")
 
 
