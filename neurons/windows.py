@@ -58,4 +58,4 @@ class Sustain(nn.Module):
 
     def forward(self, currents: Tensor) -> Tensor:
         held = [window.cumsum(0) for window in currents.split(self.window or len(currents))]
-        return torch.cat(held if self.causal else [(x.sum(0) / len(x)).expand_as(x) for x in held])
+        return torch.cat(held if self.causal else [(x / len(x)).sum(0).expand_as(x) for x in held])

@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--via", type=positive, nargs="+", metavar="N", help="longer windows to distill at first"
     )
     group.add_argument("--spike-penalty", type=float, metavar="X", help="of --distill, such as 1")
-    group.add_argument("--amp", action="store_true", help="mixed precision, in bfloat16")
+    group.add_argument("--amp", action="store_true", help="of --distill: mixed precision")
 
 
 def run(args: argparse.Namespace) -> Result:

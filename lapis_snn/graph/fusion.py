@@ -185,7 +185,7 @@ def _affinities(node: Affinity, spiking: bool, q: Later, k: Later, *tokens: Late
 
 
 def _attend(node: Attend, spiking: bool, affinities: Later, v: Later) -> Later | None:
-    if not spiking or (affinities.dtype, v.dtype) != (torch.int16, torch.uint8):
+    if not spiking or node.signed or (affinities.dtype, v.dtype) != (torch.int16, torch.uint8):
         return None
     (batch, heads, queries, keys), channels = affinities.shape, v.shape[2]
     if v.shape[:2] != (batch, keys) or channels % heads:
@@ -197,7 +197,7 @@ def _attend(node: Attend, spiking: bool, affinities: Later, v: Later) -> Later |
     )
 
     def read(data: Any) -> Tensor:
-        times = fire(data).reshape(-1, batch, heads, queries).transpose(1, 3, 2, 0)
+        times = fire(data).reshape(channels // heads, batch, heads, queries).transpose(1, 3, 2, 0)
         return torch.from_numpy(np.ascontiguousarray(times).reshape(batch, queries, channels))
 
     return Later((batch, queries, channels), (), torch.uint8, read)

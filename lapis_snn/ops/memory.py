@@ -13,7 +13,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-_PAGE = 4096
+_PAGE, _MOST_KEPT = 4096, 2**20
 _this_thread = threading.local()
 
 
@@ -26,10 +26,12 @@ def empty(shape: tuple[int, ...], dtype: Any) -> ndarray:
 
 
 def scratch(shape: tuple[int, ...], dtype: Any) -> ndarray:
-    """`empty`, but always in the same memory of this thread, which so stays in its cache."""
+    """`empty`, but if small in the same memory of this thread, which so stays in its cache."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if len(getattr(_this_thread, "memory", ())) < size:
-        _this_thread.memory = empty((size,), np.uint8)
+    if size > _MOST_KEPT:
+        return empty(shape, dtype)
+    if not hasattr(_this_thread, "memory"):
+        _this_thread.memory = empty((_MOST_KEPT,), np.uint8)
     return np.ndarray(shape, dtype, _this_thread.memory)
 
 

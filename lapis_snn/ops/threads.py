@@ -13,6 +13,7 @@ import torch
 
 _importing_process = os.getpid()
 _TeamJob = ctypes.CFUNCTYPE(None, ctypes.py_object)
+_call_job = _TeamJob(lambda job: job())
 _this_thread = threading.local()
 
 
@@ -55,12 +56,12 @@ def _take(ranges: deque[tuple[int, int]]) -> tuple[int, int] | None:
 
 
 @_TeamJob
-def _call_job(job: Callable[[], None]) -> None:
-    if not hasattr(_this_thread, "is_kept"):
-        # ctypes would make and destroy Python's state for this thread in every call, which maps
-        # memory each time. A claim that is never given back keeps the state.
+def _call_job_and_stay(job: Callable[[], None]) -> None:
+    """Spare ctypes making and destroying Python's state for this thread in each call."""
+    if not hasattr(_this_thread, "stays"):
+        # A claim that is never given back keeps the state.
         ctypes.pythonapi.PyGILState_Ensure()
-        _this_thread.is_kept = True
+        _this_thread.stays = True
     job()
 
 
@@ -69,8 +70,10 @@ def _run_on_threads(work: Callable[[], None], threads: int) -> None:
     # ours. A forked child cannot use them: it inherits the team's records but not its threads.
     start_team = _openmp_entry() if os.getpid() == _importing_process else None
     if start_team:
+        # Any other thread's team ends with it, and would leave its states behind.
+        is_main = threading.current_thread() is threading.main_thread()
         # A smaller team than torch's would make OpenMP end threads and start them again.
-        start_team(_call_job, work, torch.get_num_threads(), 0)
+        start_team(_call_job_and_stay if is_main else _call_job, work, torch.get_num_threads(), 0)
         return
     pool = _pool(os.getpid())
     helpers = [pool.submit(work) for _ in range(threads - 1)]

@@ -67,7 +67,7 @@ def distill(
         spike_penalty: The weight of the share of neurons that fire, against squared errors of
             about 0.1. ``sparsity`` saves far more.
         learning_rate: The peak, as a share of each tensor's root mean square. By default it is
-            0.0004, or 0.0012 for weights of fewer than 8 bits. Five times that spoils a pretrained
+            0.0004, or 0.0012 for weights of fewer than 8 bits. At 8 bits, 0.002 spoils a pretrained
             transformer, but a small network may need more.
         amp: Compute in bfloat16 where autocast finds that safe, as in `train`.
         progress: Show progress bars.

@@ -1,6 +1,7 @@
 import multiprocessing
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,22 @@ def test_ranges_cover_the_work_once_and_run_side_by_side():
 
     threads.parallel_for(body, 10, 100)
     assert sorted(seen) == list(range(100, 110))
+
+
+def test_short_lived_callers_leave_nothing_behind():
+    own, kept, meeting = threading.local(), [], threading.Barrier(3, timeout=60)
+
+    def body(start, stop):
+        meeting.wait()
+        if not threading.current_thread().name.startswith("lapis-snn"):
+            own.memory = torch.zeros(1)
+            kept.append(weakref.ref(own.memory))
+
+    caller = threading.Thread(target=threads.parallel_for, args=(body, 3))
+    caller.start()
+    caller.join()
+    assert kept
+    assert all(memory() is None for memory in kept)
 
 
 def test_little_work_stays_in_one_range():

@@ -52,12 +52,12 @@ class Take(AlongAxis, Move):
     def on_codes(self, x: Tensor) -> Tensor:
         if not x.is_cpu or self.axis != x.dim() - 1:
             return x.index_select(self.axis, self.indices)
-        # Numpy copies a run of neighbours many times as fast as single values.
+        # Torch copies a run of neighbours many times as fast as single values.
         indices = self.indices.numpy()
         starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
         run = int(np.gcd.reduce([x.shape[-1], len(indices), *starts, *indices[starts]]))
-        runs = x.unflatten(-1, (x.shape[-1] // run, run)).numpy()
-        return torch.from_numpy(runs.take(indices[::run] // run, self.axis)).flatten(-2)
+        runs = x.unflatten(-1, (x.shape[-1] // run, run))
+        return runs.index_select(self.axis, self.indices[::run] // run).flatten(-2)
 
 
 class Pad(Move):
