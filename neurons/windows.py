@@ -41,8 +41,8 @@ class Sustain(nn.Module):
     Args:
         window: Start from zero every so many steps. By default the whole input is one window.
         causal: Let each step see only the currents so far. Otherwise every step gets the window's
-            mean, so that no neuron fires before it has heard all of its inputs. That is more
-            accurate, but on a chip each such layer answers one window later.
+            mean, so that no neuron fires before it has heard all of its inputs. That is often
+            more accurate, but on a chip each such layer answers one window later.
 
     >>> spikes = torch.tensor([1.0, 0.0, 0.0, 1.0])
     >>> Sustain(window=2, causal=True)(spikes).tolist(), Sustain(window=2)(spikes).tolist()
