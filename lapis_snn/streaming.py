@@ -194,7 +194,7 @@ def _decide(frame: Frame, recent: deque[tuple[int, Column]]) -> Decision:
 
 def _mean(weighted: Sequence[tuple[int, Column]]) -> Column:
     weights, logits = (np.array(x, np.float64) for x in zip(*weighted, strict=True))
-    return ((logits.T * weights).sum(-1).T / weights.sum()).astype(np.float32)
+    return np.average(logits, 0, weights).astype(np.float32)
 
 
 def _as_events(piece: Any, time_unit: str | None) -> Events:

@@ -190,15 +190,16 @@ def _attend(node: Attend, spiking: bool, affinities: Later, v: Later) -> Later |
     (batch, heads, queries, keys), channels = affinities.shape, v.shape[2]
     if v.shape[:2] != (batch, keys) or channels % heads:
         raise ValueError(f"affinities {list(affinities.shape)} do not fit v {list(v.shape)}")
-    fire = spiking_neurons.fire_on_means(
+    fired = spiking_neurons.fire_on_means(
         cpu_sources.charge_heads(affinities, v, node.window),
         lambda data: node.threshold(affinities.read(data)).numpy().ravel(),
         node.window,
     )
 
     def read(data: Any) -> Tensor:
-        times = fire(data).reshape(channels // heads, batch, heads, queries).transpose(1, 3, 2, 0)
-        return torch.from_numpy(np.ascontiguousarray(times).reshape(batch, queries, channels))
+        times = fired.read(data).numpy().reshape(channels // heads, batch, heads, queries)
+        tokens = np.ascontiguousarray(times.transpose(1, 3, 2, 0))
+        return torch.from_numpy(tokens.reshape(batch, queries, channels))
 
     return Later((batch, queries, channels), (), torch.uint8, read)
 

@@ -258,13 +258,13 @@ class Charge:
     def tensor(self, dtype: Any = np.int64) -> Later:
         return self.layout.tensor(Stored(self.settled(dtype).sums.read, dtype))
 
-    def fired(self, kernel: Any, constants: Callable[[], Sequence[Any]]) -> Later:
-        """Bytes from a finisher that takes the ``constants()``, and then the bytes' matrix."""
+    def fired(self, kernel: Any, constants: Read) -> Later:
+        """Bytes from a finisher that takes the ``constants(data)``, and then the bytes' matrix."""
         size, finish = self.layout.size, self.finisher(kernel)
 
         def read(data: Any) -> ndarray:
             out = np.empty(size, np.uint8)
-            finish(data, *constants(), out)
+            finish(data, *constants(data), out)
             return out
 
         return self.layout.tensor(Stored(read, np.uint8))

@@ -167,6 +167,8 @@ def test_a_sustained_spike_gives_its_code_at_the_end_of_each_window(host, causal
     codes = torch.tensor([[3, 1, 0], [0, 2, 3]])
     spikes = torch.cat([encode_ttfs(window, WINDOW) for window in codes])
     currents = host.ours.Sustain(WINDOW, causal=causal)(spikes).unflatten(0, (2, WINDOW))
+    if causal:
+        assert currents.sum(1).tolist() == codes.tolist()
     torch.testing.assert_close(currents.sum(1), codes.float())
     first = (codes == WINDOW).float() if causal else codes / WINDOW
     torch.testing.assert_close(currents[:, 0], first)

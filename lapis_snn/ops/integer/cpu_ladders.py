@@ -53,7 +53,7 @@ def rungs_reached(membrane: Charge, upper: Tensor, lower: Tensor, missed: bool =
     views = constants()
     pairs = zip(views[2:], (upper, lower), strict=False)
     in_place = all(np.may_share_memory(view, y.numpy()) or not view.size for view, y in pairs)
-    return x.fired(_climb, (lambda: views) if in_place else constants)
+    return x.fired(_climb, lambda _: views if in_place else constants())
 
 
 @kernel

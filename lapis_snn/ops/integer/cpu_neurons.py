@@ -31,7 +31,7 @@ def floor_to_codes(membrane: Charge, threshold: Tensor, window: int, head_start:
             read=lambda data: reference.floor_to_codes(whole.read(data), *constants),
         )
     line = [part.view(np.int64) for part in (x.gain / thresholds, (bias + 0.5) / thresholds)]
-    return x.fired(_floor, lambda: (*line, float(window)))
+    return x.fired(_floor, lambda _: (*line, float(window)))
 
 
 @lean_kernel

@@ -28,7 +28,7 @@ def normed(
     if isinstance(x.sums, Source):
         x = replace(x, sums=x.sums._replace(tile=x.shape[-1]))
     constants = x.gain, x.bias, *(x.layout.by_column(each).astype(dtype) for each in line)
-    return x.fired(finisher, lambda: (*constants, bool(centred), floor, window))
+    return x.fired(finisher, lambda _: (*constants, bool(centred), floor, window))
 
 
 @kernel

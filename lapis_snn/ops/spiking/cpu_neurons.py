@@ -20,23 +20,23 @@ _NARROW_BELOW = 2**23
 def fire(membrane: Charge, threshold: Tensor, top: int, head_start: Tensor | int) -> Later:
     """The times of codes up to ``top``."""
     x = Charge.of(membrane, threshold.shape, np.shape(head_start)).unrectified()
-    thresholds = x.layout.by_column(threshold)
-    dtype = np.int32 if thresholds.max(initial=0) < _NARROW_BELOW else np.int64
-    constants = x.gain, x.bias + x.layout.by_column(head_start), thresholds.astype(dtype), top
-    return x.fired(_fire, lambda: constants)
+    thresholds = _narrowed(x.layout.by_column(threshold))
+    constants = x.gain, x.bias + x.layout.by_column(head_start), thresholds, top
+    return x.fired(_fire, lambda _: constants)
 
 
-def fire_on_means(sums: Charge, totals: Read, top: int) -> Read:
-    """The matrix of times for ``sums / totals``, rounded. Each batch brings its columns' totals."""
-    size, finish = sums.layout.size, sums.finisher(_fire)
+def fire_on_means(sums: Charge, totals: Read, top: int) -> Later:
+    """The times of ``sums / totals``, rounded. Each batch brings its columns' totals."""
 
-    def read(data: Any) -> ndarray:
-        thresholds, times = totals(data), np.empty(size, np.uint8)
-        dtype = np.int32 if thresholds.max(initial=0) < _NARROW_BELOW else np.int64
-        finish(data, sums.gain, sums.bias + (thresholds >> 1), thresholds.astype(dtype), top, times)
-        return times
+    def constants(data: Any) -> tuple[Any, ...]:
+        thresholds = totals(data)
+        return sums.gain, sums.bias + (thresholds >> 1), _narrowed(thresholds), top
 
-    return read
+    return sums.fired(_fire, constants)
+
+
+def _narrowed(thresholds: ndarray) -> ndarray:
+    return thresholds.astype(np.int32 if thresholds.max(initial=0) < _NARROW_BELOW else np.int64)
 
 
 def fire_on_quotients(
